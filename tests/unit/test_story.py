@@ -1,9 +1,5 @@
 """What `report`, `status --watch` and the webhook make of a journal."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 
 from gpufleet.control import webhook
@@ -12,7 +8,10 @@ from gpufleet.control.story import story_of
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.home import WEBHOOK_VARIABLE
 from gpufleet.records import events
+from tests.support.webhook import listener
 from tests.unit.test_control import HOUR, fleet_ready, launch, submitted
+
+__all__ = ["listener"]
 
 
 def attempt(number, at, zone, saved_at=None):
@@ -63,24 +62,6 @@ def test_the_news_of_a_run():
     assert news(MOVED + SUCCEEDED, 9 * HOUR)[-1] == "x succeeded, for $46.00"
     failed = events.Concluded(status="failed", exit_code=3, detail="rank 0 exited with code 3")
     assert news([*MOVED[:4], failed], HOUR) == ["x ended as failed. rank 0 exited with code 3"]
-
-
-@pytest.fixture
-def listener(monkeypatch):
-    """Answers with each of `codes` in turn, and then with 200."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(server.codes.pop(0) if server.codes else 200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.heard, server.codes = [], []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv(WEBHOOK_VARIABLE, f"http://127.0.0.1:{server.server_port}/s3cret")
-        yield server
-        server.shutdown()
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Takes a run through its steps, and decides what a step's trouble means for the run."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,7 @@ from gpufleet.clouds import CloudError
 from gpufleet.clouds.base import StopLaunch
 from gpufleet.clouds.sdks import MissingExtra
 from gpufleet.control.assignments import secrets_of
+from gpufleet.control.backoff import Backoff
 from gpufleet.control.collect import forget_keepsakes, output_folder
 from gpufleet.control.evidence import note_ended_nodes
 from gpufleet.control.launching import LimitTooNear
@@ -40,8 +42,6 @@ _BETWEEN_ATTEMPTS = (Step.RECOVER, Step.LAUNCH, Step.DEPLOY, Step.START)
 # These say nothing about the run, so a recovery waits for them to pass.
 _NO_ANSWER = (CloudError, StopLaunch, StoreError)
 _TRIES_AFTER_A_FAULT = 3
-_FIRST_PAUSE_SECONDS = 2.0
-_LONGEST_PAUSE_SECONDS = 120
 
 
 def control_lock(run: Run) -> FileLock:
@@ -65,6 +65,7 @@ class Controller:
         self._before_entry = before_entry
         self._record, self._cancel = record, cancel or threading.Event()
         self._orders = Orders(record, self._cancel)
+        self._lasting_waits: dict[int, str] = {}
         stack, output = stack_of(backend, self.run), output or output_folder(self.run)
         job = self.run.job
         steps = SweepSteps if job.matrix else PacedSteps if job.limits.work else Steps
@@ -81,7 +82,7 @@ class Controller:
         journal = self._record.journal
         with control_lock(self.run):
             journal.catch_up()
-            with reporting(LiveRun(journal)):
+            with reporting(LiveRun(journal), self._lasting_waits):
                 self._through_outages(partial(self._take_over, until))
         if self.run.finished:
             with suppress(StoreError):
@@ -104,7 +105,7 @@ class Controller:
 
     def _or_conclude(self, steps: Steps, current: Step) -> Event:
         """Trouble before the first attempt ends the run. After it, there is work to save."""
-        faults, pause = 0, _FIRST_PAUSE_SECONDS
+        faults, backoff = 0, Backoff()
         while not (halted := self._orders.halted()):
             secrets_of(self.run.job)  # without them, new nodes would bill and run nothing
             self._through_outages(self._record.journal.require_the_lead)
@@ -125,9 +126,9 @@ class Controller:
                     log.error("%s", error)
                     detail = "it could not resume" if self.run.store else "the job never started"
                     return Concluded(status="failed", exit_code=1, detail=detail)
-                log.warning("the recovery is paused for %s: %s", duration(pause), error)
-            self._orders.abort.wait(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+                backoff = self._back_off(backoff, "its recovery is paused")
+                log.warning("the recovery is paused for %s: %s", duration(backoff.pause), error)
+            self._orders.abort.wait(backoff.pause)
         return verdict_on(AttemptEnded(reason=halted))
 
     def _append(self, event: Event) -> None:
@@ -138,12 +139,20 @@ class Controller:
 
     def _through_outages(self, use_a_store: Callable[[], None]) -> None:
         """An entry whose reply was lost is recognised by its nonce, so repeating is safe."""
-        pause = _FIRST_PAUSE_SECONDS
+        backoff = Backoff()
         while True:
             try:
                 return use_a_store()
             except StoreError as error:
-                log.warning("a store is out of reach; waiting %s: %s", duration(pause), error)
-                if self._cancel.wait(pause):
+                backoff = self._back_off(backoff, "a store is out of reach")
+                log.warning(
+                    "a store is out of reach; waiting %s: %s", duration(backoff.pause), error
+                )
+                if self._cancel.wait(backoff.pause):
                     raise
-            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+
+    def _back_off(self, so_far: Backoff, why: str) -> Backoff:
+        backoff = so_far.after_a_failure(time.monotonic())
+        if backoff.is_lasting:
+            self._lasting_waits.setdefault(len(self._record.journal.events), why)
+        return backoff

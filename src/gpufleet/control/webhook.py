@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from urllib.parse import urlsplit
@@ -62,9 +62,19 @@ def _message(run: Run, now: float, event: str, which: str, text: str) -> Message
     }
 
 
+def _stuck(run: Run, entry: int, why: str) -> Message:
+    text = f"is stuck because {why}, and may still be billing"
+    return _message(run, time.time(), "stuck", f"-{entry}", text)
+
+
 @contextmanager
-def reporting(run: Callable[[], Run]) -> Iterator[None]:
-    """Of what happens within the block. A URL that fails never holds the run up."""
+def reporting(
+    run: Callable[[], Run], lasting_waits: Mapping[int, str] | None = None
+) -> Iterator[None]:
+    """Of what happens within the block. A URL that fails never holds the run up.
+
+    The block adds to `lasting_waits` why it cannot go on, under the journal entry that is due.
+    """
     # A bad URL is refused at submission. Here it must not keep anyone from ending a run.
     if not (url := os.environ.get(WEBHOOK_VARIABLE, "").strip()) or run().finished:
         yield
@@ -77,7 +87,8 @@ def reporting(run: Callable[[], Run]) -> Iterator[None]:
         is_the_last = False
         while not is_the_last:
             is_the_last = done.wait(_POLL_SECONDS)
-            for news in news_of(run(), time.time()):
+            stuck = [_stuck(run(), *wait) for wait in dict(lasting_waits or {}).items()]
+            for news in (*news_of(run(), time.time()), *stuck):
                 if news["id"] not in sent:
                     sent.add(news["id"])
                     _post(url, news)

@@ -1,0 +1,80 @@
+"""A controller that waits for a store or a cloud: its pauses, and its call for help."""
+
+import pytest
+
+from gpufleet.clouds import CloudError
+from gpufleet.control import backoff, webhook
+from gpufleet.control.backoff import Backoff
+from gpufleet.control.controller import Controller
+from gpufleet.control.state import Step, next_step, replay
+from gpufleet.control.steps import Steps
+from gpufleet.records.runs import RunRecord
+from gpufleet.stack.backend import Backend
+from gpufleet.store import FolderStore, StoreError
+from tests.support.webhook import listener
+from tests.unit.test_control import SAMPLE, submitted
+
+__all__ = ["listener"]
+JOURNAL = [submitted(), *SAMPLE[1:]]  # with no deadline
+
+
+def test_pauses_double_to_two_minutes_and_an_outage_is_lasting_after_ten():
+    now, state, pauses = 0, Backoff(), []
+    while not (state := state.after_a_failure(now)).is_lasting:
+        pauses.append(state.pause)
+        now += state.pause
+    assert pauses == [2, 4, 8, 16, 32, 64, 120, 120, 120, 120]
+
+
+def test_outages_that_are_hours_apart_do_not_add_up():
+    state = Backoff()
+    for hour in range(20):
+        state = state.after_a_failure(hour * 3600)
+        assert (state.pause, state.is_lasting) == (2, False)
+
+
+def due_to(step, folder):
+    """A controller of the sample run, cut back to where `step` is due, and that entry's number."""
+    length = next(n for n in range(1, len(JOURNAL)) if next_step(replay(JOURNAL[:n])) is step)
+    record = RunRecord(FolderStore(folder / "records"), "sample", 1)
+    for event in JOURNAL[:length]:
+        record.journal.append(event)
+    return Controller(Backend(folder.as_uri()), record, print, output=folder), length
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "why"),
+    [
+        (Step.CONCLUDE, StoreError, "a store is out of reach"),
+        (Step.RECOVER, StoreError, "its recovery is paused"),
+        (Step.RECOVER, CloudError, "its recovery is paused"),
+    ],
+)
+def test_a_lasting_outage_is_reported_once_and_outlasted(
+    step, error, why, listener, tmp_path, monkeypatch
+):
+    for name in ("FIRST_PAUSE_SECONDS", "LONGEST_PAUSE_SECONDS"):
+        monkeypatch.setattr(backoff, name, 0.01)
+    monkeypatch.setattr(webhook, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(Backoff, "is_lasting", True)
+    controller, due = due_to(step, tmp_path)
+    failures, failures_after_the_report = [], []
+
+    def take(steps, current):
+        assert current is step
+        if len(failures_after_the_report) == 5:
+            return JOURNAL[due]
+        failures_after_the_report.extend(listener.heard[:1])
+        failures.append(current)
+        assert len(failures) < 3000, "the webhook never heard"
+        raise error("the token has expired")
+
+    monkeypatch.setattr(Steps, "take", take)
+    monkeypatch.setattr(Steps, "after_a_preemption", lambda steps: None)
+
+    controller.drive(until=next_step(replay(JOURNAL[: due + 1])))
+
+    [told] = [news for news in listener.heard if news["event"] == "stuck"]
+    assert told["text"] == f"x is stuck because {why}, and may still be billing"
+    assert told["id"].endswith(f"/stuck-{due}")
+    assert controller.run == replay(JOURNAL[: due + 1])
