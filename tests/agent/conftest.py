@@ -1,5 +1,6 @@
 """Real agents in real tmux, driven as the controller drives them, on nodes that need no Pulumi."""
 
+import io
 import shlex
 import sys
 import time
@@ -12,6 +13,7 @@ from gpufleet.checkpoint import Repository
 from gpufleet.clouds import local
 from gpufleet.control.agent_client import clients_for
 from gpufleet.control.attempt import AttemptDriver
+from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.resuming import hand_over
 from gpufleet.control.state import replay
 from gpufleet.parallel import in_background
@@ -32,12 +34,12 @@ await() { echo "awaits $1"; until [ -e "$FLAGS/$1" ]; do sleep 0.02; done; }
 
 class Nodes:
     def __init__(self, folder):
-        self.store, self.flags, self._code = folder / "store", folder / "flags", folder / "code"
+        self.store, self.flags = folder / "store", folder / "flags"
         self.flags.mkdir()
         self.record = RunRecord(FolderStore(folder / "records"), "job", 1)
         self.homes, self.lines = [], []
-        with self._code.open("wb") as sink:
-            snapshot.pack(self.flags, [], sink)
+        snapshot.pack(self.flags, [], packed := io.BytesIO())
+        self._code = CodeCopy(io.BytesIO(packed.getvalue()))
 
     @property
     def run(self):

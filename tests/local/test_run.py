@@ -128,9 +128,12 @@ def test_a_second_ctrl_c_leaves_at_once_and_says_what_bills(workspace):
 
 def test_the_job_outlives_its_controller_and_is_reattached(workspace):
     flag = waiting_job(workspace, run=f"echo once >> starts; {WAIT_FOR_FLAG}", outputs=["starts"])
+    (temporary := workspace.root.parent / "tmp").mkdir()
+    workspace.env["TMPDIR"] = str(temporary)
     run = start_waiting(workspace)
     run.process.kill()
     run.finish()
+    assert list(temporary.glob("gpufleet-*")) == []
     [status] = workspace.json("status")
     assert (status["state"], status["controlled"]) == ("running", False)
     assert [node["state"] for node in status["nodes"]] == ["running", "running"]

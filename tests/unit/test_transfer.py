@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from gpufleet.agent import workspace as node
 from gpufleet.agent.layout import JobFolder
 from gpufleet.agent.redaction import Redactor
+from gpufleet.control.code_copy import CodeCopy
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.remote import snapshot
 from gpufleet.remote.download import unpack
@@ -140,3 +141,14 @@ def test_secrets_are_masked_however_the_output_is_cut(secrets, pieces):
     assert shown == whole.feed(b"".join(pieces)) + whole.finish()
     assert not any(secret in shown for secret in secrets)
     assert secrets or shown == b"".join(pieces)
+
+
+def test_readers_of_one_copy_of_the_code_do_not_disturb_each_other():
+    content = bytes(range(251)) * 1000
+    copy = CodeCopy(io.BytesIO(content))
+    first, second = copy.open(), copy.open()
+
+    start = first.read(100_000)
+
+    assert second.read() == content
+    assert start + first.read() == content

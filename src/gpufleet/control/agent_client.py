@@ -16,6 +16,7 @@ from typing import IO, Any, TypeVar
 from gpufleet.agent.assignment import Assignment
 from gpufleet.agent.keepsakes import Keepsakes
 from gpufleet.agent.layout import AGENT_ARGUMENTS
+from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.inputs import send_inputs
 from gpufleet.control.ranks import RankState
 from gpufleet.control.state import Run
@@ -78,10 +79,10 @@ class AgentClient:
     def state(self) -> RankState:
         return RankState.of(self.ask("state"))
 
-    def start(self, work: Assignment, code: Path) -> None:
+    def start(self, work: Assignment, code: CodeCopy) -> None:
         send_inputs(self._access.connection(self.node), work.inputs)
         request = {"assignment": asdict(work)}
-        with code.open("rb") as snapshot, self._call("start", request, snapshot):
+        with code.open() as snapshot, self._call("start", request, snapshot):
             pass
 
     def send(self, call: str, arguments: Mapping[str, Any] | None = None) -> None:

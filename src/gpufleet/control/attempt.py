@@ -8,12 +8,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from gpufleet.control import ranks
 from gpufleet.control.agent_client import PATIENCE_SECONDS, AgentClient, clients_for
 from gpufleet.control.assignments import assignment_for
+from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.log_lines import LogLines, ShowLines
 from gpufleet.control.ranks import RankState, StopOrder
 from gpufleet.control.state import Run
@@ -43,7 +43,9 @@ class AttemptDriver:
         self.running = threading.Event()
         """Set once every rank has finished its setup."""
 
-    def drive(self, code: Callable[[], Path], halt: Callable[[], EndReason | None]) -> AttemptEnded:
+    def drive(
+        self, code: Callable[[], CodeCopy], halt: Callable[[], EndReason | None]
+    ) -> AttemptEnded:
         """`halt` is asked often, and stops the job by naming a reason."""
         for client in self._clients:
             self._in_background(partial(self._follow, client, None if halt() else code))
@@ -99,7 +101,7 @@ class AttemptDriver:
             for fate in self._vigil.look_into(self._watched()):
                 self._news.put(fate)
 
-    def _follow(self, client: AgentClient, code: Callable[[], Path] | None) -> None:
+    def _follow(self, client: AgentClient, code: Callable[[], CodeCopy] | None) -> None:
         lines = self._logs[client.rank]
         try:
             if code:
@@ -117,7 +119,7 @@ class AttemptDriver:
                 (client.rank, RankState("ended", "setup", 1, error=last_line(str(error))))
             )
 
-    def _start(self, client: AgentClient, code: Callable[[], Path]) -> None:
+    def _start(self, client: AgentClient, code: Callable[[], CodeCopy]) -> None:
         if client.state().phase != "new":
             client.skip_to_last(REPLAYED_LOG_BYTES)
             return

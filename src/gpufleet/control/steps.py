@@ -1,7 +1,5 @@
 """What each step of a run does. Any of them may be repeated, and each gives one journal entry."""
 
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -10,6 +8,7 @@ from pathlib import Path
 from gpufleet.control import acceptance, collect, recovery, resuming
 from gpufleet.control.agent_client import AgentClient, clients_for
 from gpufleet.control.attempt import AttemptDriver
+from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.launching import RunLaunch
 from gpufleet.control.log_lines import ShowLines
 from gpufleet.control.names import shares_its_fleet
@@ -48,7 +47,7 @@ class Steps(ExitStack):
         self._record, self._stack, self._orders = record, stack, orders
         self._show, self._output, self._survey, self._append = show, output, survey, append
         self._fleets: dict[Inventory, FleetAccess] = {}
-        self._code_copy: Path | None = None
+        self._code_copy: CodeCopy | None = None
         self._fetching_code = threading.Lock()
 
     def take(self, current: Step) -> Event:
@@ -198,13 +197,10 @@ class Steps(ExitStack):
             self.callback(in_background, self._fleets[fleet].close)
         return self._fleets[fleet]
 
-    def _code(self, run: Run) -> Path:
-        """A local copy of the submitted snapshot, fetched once for all nodes and attempts."""
+    def _code(self, run: Run) -> CodeCopy:
         with self._fetching_code:
             if self._code_copy is None:
-                copy = self.enter_context(tempfile.NamedTemporaryFile(prefix="gpufleet-"))  # noqa: SIM115
                 with self._record.store.open(self._record.code_key(run.submitted.run_id)) as source:
-                    shutil.copyfileobj(source, copy)
-                copy.flush()
-                self._code_copy = Path(copy.name)
+                    self._code_copy = CodeCopy(source)
+                self.callback(self._code_copy.close)
         return self._code_copy

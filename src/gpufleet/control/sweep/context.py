@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.log_lines import ShowLines
 from gpufleet.control.ranks import StopOrder
 from gpufleet.control.state import Run
@@ -26,7 +27,7 @@ class Context:
     run: Callable[[], Run]
     append: Callable[[Event], None]
     access: Callable[[Inventory], FleetAccess]
-    code: Callable[[], Path]
+    code: Callable[[], CodeCopy]
     show: ShowLines
     output: Path
     stop_order: StopOrder | None = None
