@@ -1,6 +1,7 @@
 """The calls that the controller makes. Each may be repeated after a dropped connection.
 
 A call's arguments are the first line of stdin, as JSON, so no user text meets a shell.
+Each is a new process, and a recovery waits for several, so each imports only what it needs.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ import base64
 import fcntl
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -18,13 +18,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from gpufleet.agent import commit_command, layout, starting, stewarding, workspace
-from gpufleet.agent.assignment import Assignment
+from gpufleet.agent import layout
 from gpufleet.agent.layout import AttemptFolder, JobFolder, write_json
-from gpufleet.agent.messages import Address
 from gpufleet.agent.pacing import Pace
-from gpufleet.agent.ports import free_ports
-from gpufleet.agent.snapshots import remove_tree
 from gpufleet.errors import GpufleetError
 
 HEARTBEAT_SECONDS = 5
@@ -33,7 +29,6 @@ Request = dict[str, Any]
 
 
 def main() -> None:
-    """The long-lived programs are imported late, so that the many short calls start quickly."""
     name, *arguments = sys.argv[1:]
     try:
         if name == "supervise":
@@ -47,6 +42,8 @@ def main() -> None:
 
             sys.exit(imaging.main(arguments))
         elif name == "commit":
+            from gpufleet.agent import commit_command
+
             commit_command.main(AttemptFolder(Path(arguments[0])), arguments[1:])
         else:
             _CALLS[name](json.loads(sys.stdin.buffer.readline()))
@@ -57,6 +54,8 @@ def main() -> None:
 
 
 def free_port(request: Request) -> None:
+    from gpufleet.agent.ports import free_ports
+
     _reply(free_ports(1)[0])
 
 
@@ -67,6 +66,9 @@ def state(request: Request) -> None:
 def start(request: Request) -> None:
     """Takes the code that follows on stdin, and starts the supervisor in tmux."""
     received_at = time.monotonic()  # limits count from here, however long the code takes
+    from gpufleet.agent import starting
+    from gpufleet.agent.assignment import Assignment
+
     with _locked(request) as attempt:
         if attempt.read_state()["phase"] == "new":
             starting.start(Assignment(**request["assignment"]), sys.stdin.buffer, received_at)
@@ -89,6 +91,8 @@ def notice(request: Request) -> None:
 
 
 def ask_for_checkpoint(request: Request) -> None:
+    from gpufleet.agent.messages import Address
+
     current = _attempt(request).read_state()
     if current["phase"] != "running":
         sys.exit("the job is not running there now")
@@ -102,6 +106,9 @@ def hold(request: Request) -> None:
 
 def dismiss(request: Request) -> None:
     """After a trial, or after the run's last attempt on a node that outlives it."""
+    from gpufleet.agent import starting, stewarding
+    from gpufleet.agent.snapshots import remove_tree
+
     attempt = _attempt(request)
     for each in (*stewarding.trials_of(attempt), attempt):
         starting.dismiss(each)
@@ -111,6 +118,8 @@ def dismiss(request: Request) -> None:
 
 def poll(request: Request) -> None:
     """Takes a sweep's standing orders, and replies with the states of its steward and trials."""
+    from gpufleet.agent import stewarding
+
     if request["stop"]:
         stop(request | request["stop"])
     _reply(stewarding.poll(_attempt(request), request["known"], request["limit"]))
@@ -143,11 +152,15 @@ def watch(request: Request) -> None:
 
 
 def send_log(request: Request) -> None:
+    import shutil
+
     with suppress(FileNotFoundError), _attempt(request).log.open("rb") as log:
         shutil.copyfileobj(log, sys.stdout.buffer)
 
 
 def send_outputs(request: Request) -> None:
+    from gpufleet.agent import workspace
+
     attempt = _attempt(request)
     outputs = request["outputs"] if attempt.log.exists() else []  # else they are an earlier run's
     attempt.path.mkdir(parents=True, exist_ok=True)
