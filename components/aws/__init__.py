@@ -1,4 +1,7 @@
-"""AWS components. `AwsFleet` joins them, and each also works alone."""
+"""AWS components. `AwsFleet` joins them, and each also works alone.
+
+Annotations that name `ec2` stay unevaluated: it is slow to load, and a bucket needs none.
+"""
 
 from gpufleet.components.aws.access import Access, AccessArgs
 from gpufleet.components.aws.fleet import AwsFleet

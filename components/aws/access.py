@@ -7,7 +7,7 @@ import pulumi
 from pulumi import Input, Output, ResourceOptions
 from pulumi_aws import ec2, iam
 
-from gpufleet.clouds.aws.buckets import s3_policy
+from gpufleet.clouds.aws.store_policy import s3_policy
 from gpufleet.components.aws import plans
 
 

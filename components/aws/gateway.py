@@ -1,5 +1,7 @@
 """The way in and out for private nodes: a jump host, and a NAT gateway. Both bill by the hour."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

@@ -1,4 +1,7 @@
-"""GCP components. `GcpFleet` joins them, and each also works alone."""
+"""GCP components. `GcpFleet` joins them, and each also works alone.
+
+Annotations that name `compute` stay unevaluated: it is slow to load, and a bucket needs none.
+"""
 
 from gpufleet.components.gcp.access import Access, AccessArgs
 from gpufleet.components.gcp.fleet import GcpFleet

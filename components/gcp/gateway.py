@@ -1,5 +1,7 @@
 """The way in and out for private nodes: a jump host, and Cloud NAT. Both bill by the hour."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,5 +1,7 @@
 """One Compute Engine instance, as nodes and the jump host both need it."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime

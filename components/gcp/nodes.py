@@ -1,5 +1,7 @@
 """The nodes of one zone, named by rank so that each can be replaced alone."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

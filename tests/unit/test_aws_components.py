@@ -9,7 +9,7 @@ import pulumi
 import pytest
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
-from gpufleet.clouds.aws import buckets, machines
+from gpufleet.clouds.aws import machines, store_policy
 from gpufleet.components.aws import AwsFleet, plans
 from gpufleet.components.local.provider import FolderProvider
 from gpufleet.components.pool.provider import LeaseProvider
@@ -143,7 +143,8 @@ def test_subnets_never_overlap():
 
 
 def test_the_role_reaches_only_the_named_prefixes():
-    statements = json.loads(buckets.s3_policy(["s3://data/sets/"], ["s3://out/run"]))["Statement"]
+    policy = store_policy.s3_policy(["s3://data/sets/"], ["s3://out/run"])
+    statements = json.loads(policy)["Statement"]
     writable = [s["Resource"] for s in statements if "s3:PutObject" in s["Action"]]
     assert writable == [["arn:aws:s3:::out/run", "arn:aws:s3:::out/run/*"]]
     assert statements[1]["Condition"] == {"StringLike": {"s3:prefix": ["sets", "sets/*"]}}

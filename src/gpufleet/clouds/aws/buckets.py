@@ -1,10 +1,7 @@
 """Finds a bucket, and lets a role into parts of buckets."""
 
-import json
-from collections.abc import Sequence
-from typing import Any
-
 from gpufleet.clouds.aws.api import Api, ApiError
+from gpufleet.clouds.aws.store_policy import s3_policy
 from gpufleet.clouds.base import CloudError
 
 _STORE_POLICY = "gpufleet-store"
@@ -31,26 +28,3 @@ def grant(role: str, url: str) -> None:
     Api("iam").call(
         "put_role_policy", RoleName=role, PolicyName=_STORE_POLICY, PolicyDocument=document
     )
-
-
-def s3_policy(read: Sequence[str], write: Sequence[str]) -> str:
-    """Reaches what lies under these URLs, and nothing beside them."""
-    writing = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
-    statements: list[dict[str, Any]] = []
-    for url in dict.fromkeys([*read, *write]):
-        bucket, _, prefix = url.removeprefix("s3://").rstrip("/").partition("/")
-        keys = [prefix, f"{prefix}/*"] if prefix else ["*"]
-        statements += [
-            {
-                "Effect": "Allow",
-                "Action": ["s3:GetObject", *(writing if url in write else [])],
-                "Resource": [f"arn:aws:s3:::{bucket}/{key}" for key in keys],
-            },
-            {
-                "Effect": "Allow",
-                "Action": "s3:ListBucket",
-                "Resource": f"arn:aws:s3:::{bucket}",
-                **({"Condition": {"StringLike": {"s3:prefix": keys}}} if prefix else {}),
-            },
-        ]
-    return json.dumps({"Version": "2012-10-17", "Statement": statements})
