@@ -53,13 +53,7 @@ class Node:
         return result
 
     def write_file(self, path, content, mode="644", owner="root:root", append=False):
-        path, mode, owner = map(shlex.quote, (path, mode, owner))
-        self.run(
-            f'mkdir -p "$(dirname {path})" && cat {">>" if append else ">"} {path}'
-            f" && chown {owner} {path} && chmod {mode} {path}",
-            input=content,
-            check=True,
-        )
+        self.run(_writing(path, mode, owner, append), input=content, check=True)
 
     @property
     def host_key(self):
@@ -133,6 +127,16 @@ class Node:
             """,
             check=True,
         )
+
+
+def _writing(path, mode, owner, append):
+    """The command that puts its input in a file, which no reader then finds half written."""
+    user, _, group = owner.partition(":")
+    draft = f"{path}.draft"
+    settings = ["--mode", mode, "--owner", user, "--group", group or "root"]
+    install = shlex.join(["install", "-D", *settings, "/dev/stdin", draft])
+    earlier = f"{{ cat {shlex.quote(path)} 2>/dev/null; cat; }} | " if append else ""
+    return f"{earlier}{install} && exec {shlex.join(['mv', '-T', draft, path])}"
 
 
 def _birth(process):

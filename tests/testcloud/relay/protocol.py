@@ -14,7 +14,7 @@ MESSAGES = {
     "NestedBlock": "1:name:string 2:block:Block 3:nesting:int32 5:max_items:int64",
     "Block": "2:attributes:*Attribute 3:blocks:*NestedBlock",
     "Schema": "2:block:Block",
-    "SchemaEntry": "1:name:string 2:schema:Schema",
+    "SchemaEntry": "1:name:string 2:schema:bytes",  # a Schema; few of the thousands are ever read
     "Schemas": "1:provider:Schema 2:resources:*SchemaEntry 3:data_sources:*SchemaEntry"
     " 4:diagnostics:*Diagnostic",
     "Prepare": "1:config:Value",

@@ -11,6 +11,7 @@ from google.rpc import status_pb2
 from pulumi.runtime.proto import plugin_pb2, provider_pb2_grpc
 from pulumi.runtime.proto import provider_pb2 as pb
 
+from tests.testcloud.relay.protocol import message
 from tests.testcloud.relay.resource import PartlyApplied, ResourceType, top_key
 from tests.testcloud.relay.schema import shape_of_block, snake_case
 from tests.testcloud.relay.terraform import ProviderError
@@ -53,14 +54,15 @@ class Relay(provider_pb2_grpc.ResourceProviderServicer):
         self._dialect = dialect
         self._terraform = terraform
 
-    def _look_up(self, token, blocks):
+    def _look_up(self, token, schemas):
         """aws:efs/mountTarget:MountTarget is aws_efs_mount_target; some types drop the module."""
         _, module, member = token.split(":")
         prefix, noun = self._dialect.type_prefix, snake_case(member).removeprefix("get_")
         usual = (f"{prefix}_{module.split('/')[0]}_{noun}", f"{prefix}_{noun}")
         for name in (self._dialect.types.get(token), *usual):
-            if name in blocks:
-                return name, shape_of_block(blocks[name], self._dialect.single_items)
+            if name in schemas:
+                block = message("Schema").FromString(schemas[name]).block
+                return name, shape_of_block(block, self._dialect.single_items)
         raise ValueError(f"the relay knows no Terraform type for {token}")
 
     def _type(self, urn):

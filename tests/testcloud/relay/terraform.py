@@ -43,8 +43,8 @@ class Terraform:
         self._connecting = threading.Lock()
         schemas = self._load_schemas()
         self.config_shape = shape_of_block(schemas.provider.block)
-        self.resources = {entry.name: entry.schema.block for entry in schemas.resources}
-        self.data_sources = {entry.name: entry.schema.block for entry in schemas.data_sources}
+        self.resources = {entry.name: entry.schema for entry in schemas.resources}
+        self.data_sources = {entry.name: entry.schema for entry in schemas.data_sources}
 
     def _load_schemas(self):
         """Asking takes seconds, so the answer is kept beside the program."""
