@@ -27,10 +27,13 @@ def two_users(folder, cloud, state_url, stored):
     print(diary(stored))  # pytest shows it if the test has failed
 
 
+def counting_to_six(user, fleet, **fields):
+    counting_job(user, fleet, stops=[3], end=6, secrets=["TOKEN"], **fields)
+
+
 class Stationed:
-    def __init__(self, user, cloud, stored, fleet, **fields):
-        fleet = fleet | {"ssh_cidrs": [f"{cloud.operator_ip}/32"]}
-        counting_job(user, fleet, stops=[3], end=6, secrets=["TOKEN"], **fields)
+    def __init__(self, user, cloud, stored, fleet, declare=counting_to_six, **fields):
+        declare(user, fleet | {"ssh_cidrs": [f"{cloud.operator_ip}/32"]}, **fields)
         done = user.gpufleet(*typed("--controller cloud"), stdin="y\n", timeout=1200)
         self.said, self.id = done.stderr, cloud.ledger()[0]["id"]
         self._stored, self.node = stored, cloud.node(self.id)

@@ -42,7 +42,9 @@ def never_started(workspace, record):
 def test_a_run_that_never_started_says_why_and_keeps_its_reports(workspace, never_started):
     reports = workspace.write("on the station/accept/1/report.html", "node 1 is slow").parents[2]
     failure = Concluded(status="failed", exit_code=1, detail="the job never started")
-    never_started.journal.append(outputs.stored_first(never_started, reports, failure))
+    never_started.journal.append(
+        outputs.ThroughTheStore(never_started, reports).before_entry(failure)
+    )
     never_started.journal.append(Released(at=0))
     never_started.station.write_page(2, b"error: no quota anywhere\n")
 

@@ -1,6 +1,8 @@
 """`run --controller cloud` on the AWS test cloud, with Pulumi's state in its S3."""
 
+import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -34,7 +36,8 @@ def stored(cloud):
 
 @pytest.fixture
 def users(tmp_path, cloud, stored):
-    image.bake(cloud, DIALECT, "ubuntu")
+    proxy = {"HTTP_PROXY": cloud.node_endpoint_url, "NO_PROXY": f"127.0.0.1,{cloud.operator_ip}"}
+    image.bake(cloud, DIALECT, "ubuntu", proxy)  # for S3 Control, as in the cloud's own `env`
     cloud.create_bucket("team")
     options = f"region=us-east-1&endpoint={cloud.node_endpoint_url}&s3ForcePathStyle=true"
     with two_users(tmp_path, cloud, f"s3://team/state?{options}", stored) as made:
@@ -74,6 +77,47 @@ def test_a_job_is_recovered_and_ended_with_the_users_machine_shut(users, cloud, 
     assert history(report) == [(None, "preempted"), (2, "succeeded")]
     assert report["output"] == str(ann.root / "results")
     assert_counted_to(6, ann.root / "results", nodes=1)
+    assert (cloud.leftovers(), ann.json("status")) == ([], [])
+
+
+def three_trials(user, fleet):
+    """The second waits for a notice, and then saves. They use the region's default bucket."""
+    user.write("code/empty", "")
+    user.job(
+        fleet=fleet,
+        work_dir="code",
+        matrix={"N": [0, 1, 2]},
+        run="""
+        trap 'echo saved > "$GPUFLEET_CHECKPOINT_DIR/w"; gpufleet-commit 5; exit' TERM
+        echo "at $N"; touch ~/"at-$N"
+        while [ "$N" = 1 ] && [ -z "$GPUFLEET_RESUME_FROM" ]; do sleep 0.5; done
+        echo "{\\"step\\": ${GPUFLEET_RESUME_STEP-0}}" > metrics.json
+        """,
+    )
+
+
+def test_a_sweep_goes_through_its_trials_and_a_preemption_with_the_users_machine_shut(
+    users, cloud, stored
+):
+    ann, bob = users
+    station = Stationed(ann, cloud, stored, FLEET, three_trials)
+    station.wait_for("Trial 0 succeeded")
+    [machine] = node_ids(bob)
+    wait_until(lambda: cloud.node(machine).run("ls /home/*/at-1").returncode == 0)
+    logs = bob.gpufleet("logs", "job")
+    assert logs.stdout == "[trial 0] at 0\n"
+    assert "no key to its nodes" in logs.stderr
+
+    cloud.give_notice(machine, seconds=900)
+    wait_until(lambda: not cloud.machines(), 900, every=1)
+
+    rows = ann.json(*typed("attach job"))["trials"]
+    assert history(rows[1]) == [(None, "preempted"), (5, "succeeded")]
+    files = [Path(row["output"], "metrics.json") for row in rows]
+    assert [json.loads(file.read_text())["step"] for file in files] == [0, 5, 0]
+    assert files[0] == ann.root / "results/0/metrics.json"
+    assert len((ann.root / "results/trials.csv").read_text().splitlines()) == 4
+    assert not [key for key in stored() if key.endswith(".tar")]
     assert (cloud.leftovers(), ann.json("status")) == ([], [])
 
 

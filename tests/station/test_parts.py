@@ -45,6 +45,10 @@ def job_with(workspace, **fields):
     return read_job(workspace.job(**{"run": "true", "fleet": AWS} | fields))
 
 
+def collected(record, folder):
+    return outputs.ThroughTheStore(record, folder).before_entry(Collected(output=folder))
+
+
 def shown_by(reader):
     shown = []
     reader.show_news(lambda rank, lines: shown.append((rank, *lines)))
@@ -62,7 +66,6 @@ def shown_by(reader):
         ({"checkpoint": {"store": "gs://b/c"}}, "checkpoint.store is gs://b/c"),
         ({"secrets": ["AWS_SESSION_TOKEN"]}, "AWS_SESSION_TOKEN would displace"),
         ({"ports": [6006]}, "`ports`"),
-        ({"matrix": {"LR": [1, 2]}}, "a sweep"),
         ({"accept": {"scenario": "accept.toml"}}, "accept.scenario"),
         ({"fleet": AWS | {"private": True, "aws": OWN_VPC}}, "no jump host"),
     ],
@@ -113,7 +116,7 @@ def test_a_private_image_of_another_project_is_refused(workspace, owner, refused
 
 def test_a_station_is_granted_only_the_buckets_that_its_role_does_not_reach(workspace):
     job = job_with(workspace, fleet=GCP, inputs={"DATA": "gs://ours/set"})
-    station = terms.station_fleet(job, "gs://theirs/state", resumes_from="gs://ours/saved")
+    station = terms.station_fleet(job, "gs://theirs/state", resumes_from=["gs://ours/saved"])
 
     options = without_grants_on("ours".__eq__, station).gcp
 
@@ -140,10 +143,10 @@ def test_a_station_that_is_deleting_itself_is_waited_for(record, monkeypatch):
 def test_what_only_the_users_machine_can_open_is_refused(workspace):
     job = job_with(workspace)
     [profile] = terms.obstacles(job, f"{STATE}&profile=work")
-    [folder] = terms.obstacles(job, STATE, resumes_from="/data/saved")
+    [folder] = terms.obstacles(job, STATE, resumes_from=["/data/saved"])
     assert "names a profile" in profile
     assert "resume from /data/saved" in folder
-    assert list(terms.obstacles(job, STATE, resumes_from="s3://old/saved")) == []
+    assert list(terms.obstacles(job, STATE, resumes_from=["s3://old/saved"])) == []
 
 
 def test_the_command_names_every_obstacle_and_submits_nothing(workspace):
@@ -161,7 +164,7 @@ def test_a_station_is_small_and_reaches_only_the_runs_data(workspace):
     more = {"inputs": {"DATA": "s3://data/set"}, "checkpoint": {"store": "s3://team/saved"}}
     job = job_with(workspace, fleet=fleet, accept=True, **more)
 
-    station = terms.station_fleet(job, STATE, resumes_from="s3://old/saved")
+    station = terms.station_fleet(job, STATE, resumes_from=["s3://old/saved"])
 
     assert list(terms.obstacles(job, STATE)) == []
     assert (station.gpu, station.nodes, station.market) == ((), 1, "on-demand")
@@ -248,7 +251,7 @@ def test_outputs_are_in_the_store_before_the_journal_says_so(record, tmp_path):
     assert (tmp_path / "kept/0/results/answer").read_text() == "42\n"
     assert outputs.fetch(record, run, tmp_path / "again") is run
 
-    entry = outputs.stored_first(record, tmp_path / "kept", Collected(output=tmp_path / "kept"))
+    entry = collected(record, tmp_path / "kept")
 
     assert entry.output == run.submitted.output
     outputs.fetch(record, run, tmp_path / "again")
@@ -263,7 +266,7 @@ def test_outputs_need_no_room_for_a_third_copy(record, tmp_path):
     run, cramped = replay(record.journal.events), CannotSpool(tmp_path / "records")
     outputs.fetch(record, run, folder := tmp_path / "outputs")
 
-    outputs.stored_first(RunRecord(cramped, "sample", 1), folder, Collected(output=folder))
+    collected(RunRecord(cramped, "sample", 1), folder)
 
     outputs.fetch(record, run, tmp_path / "again")
     assert (tmp_path / "again/0/results/answer").read_text() == "42\n"
@@ -278,7 +281,7 @@ def test_no_room_to_pack_the_outputs_is_not_taken_for_an_outage(record, tmp_path
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, usual[1]))
     try:
         with pytest.raises(OSError, match="File too large") as raised:
-            outputs.stored_first(record, folder, Collected(output=folder))
+            collected(record, folder)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 

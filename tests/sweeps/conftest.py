@@ -1,9 +1,12 @@
 """Real stewards and trials under a real dispatcher, on nodes that need no Pulumi."""
 
+import io
 from functools import partial
 
 import pytest
 
+from gpufleet.control.code_copy import CodeCopy
+from gpufleet.control.delivery import Delivery
 from gpufleet.control.lineage import Wish
 from gpufleet.control.live_run import LiveRun
 from gpufleet.control.sweep.context import Context
@@ -26,8 +29,8 @@ class Bench(Sweep):
         self.folder = workspace.root
         self.record = RunRecord(FolderStore(self.folder / "records"), "job", 1)
         self.homes, self.context = [], None
-        with (self.folder / "packed").open("wb") as sink:
-            snapshot.pack(self.flags, [], sink)
+        snapshot.pack(self.flags, [], packed := io.BytesIO())
+        self._code = CodeCopy(io.BytesIO(packed.getvalue()))
 
     def submit(self, script, trials, nodes=1, stop_at=None, prelude=PRELUDE, **fields):
         self.homes = [_node_with_agent() for _ in range(nodes)]
@@ -42,10 +45,11 @@ class Bench(Sweep):
             self.record.journal.append(event)
         self.run = LiveRun(self.record.journal)
 
-    def control(self):
+    def control(self, delivery=None):
         access = partial(FleetAccess, records=self.record.store)
-        append, code = self.record.journal.append, lambda: self.folder / "packed"
-        self.context = Context(self.record, self.run, append, access, code, print, self.folder)
+        append, code = self.record.journal.append, lambda: self._code
+        delivery = delivery or Delivery(self.folder)
+        self.context = Context(self.record, self.run, append, access, code, print, delivery)
         return Dispatcher(self.context, lambda: None)
 
     def until(self, condition):

@@ -12,6 +12,7 @@ import pytest
 from gpufleet.agent import layout
 from gpufleet.agent.keepsakes import Keepsakes
 from gpufleet.clouds.local import destroy_folder
+from gpufleet.control.delivery import Delivery
 from gpufleet.control.limits import limit_reached
 from gpufleet.control.orders import Orders
 from gpufleet.control.sweep import assignments
@@ -156,7 +157,9 @@ def test_nodes_that_ended_themselves_are_billed_only_until_then(bench):
     wait_until(lambda: limit_reached(bench.run(), time.time()))
 
     orders, append = Orders(bench.record, threading.Event()), bench.record.journal.append
-    with SweepSteps(bench.record, None, orders, print, bench.folder, None, append) as steps:
+    with SweepSteps(
+        bench.record, None, orders, print, Delivery(bench.folder), None, append
+    ) as steps:
         append(steps.on_taking_over())
 
     assert orders.halted() is None

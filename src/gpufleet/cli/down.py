@@ -39,7 +39,8 @@ def down(
     backend = current_backend()
     ending = what_down_ends(backend, name, sure_of_stack=yes)
     if (last := find_run(backend, name)) and is_left_by_a_station(last):
-        print(summary(wind_up(backend, last, output)))
+        run = wind_up(backend, last, output)
+        print(with_trials(run, summary(run)))
     if ending is None:
         print(f"{name} is already down.")
         return

@@ -161,7 +161,8 @@ def _new_station(
 
     if catalog:
         raise BadInput("a controller in the cloud fetches its own prices; leave out --catalog")
-    station = NewStation(submission.backend, submission.job, inherited.store if inherited else None)
+    resumes_from = [inherited.store] if inherited else submission.lineup.stores
+    station = NewStation(submission.backend, submission.job, resumes_from)
     announce(station.name, station.proposal)
     log.info("That node is outside the budget. Its role may build and remove fleets, as you may.")
     return station

@@ -62,17 +62,12 @@ def watch(run_id: str) -> None:
 @click.argument("run_id")
 def drive(run_id: str) -> None:
     """Exits with 0 once the run is over, however it went."""
-    from functools import partial
-
     from gpufleet.control.controller import Controller
     from gpufleet.control.station import outputs, watchman
 
     backend, record = _find(run_id)
-    folder = watchman.folder_for(run_id) / "outputs"
-    stored_first = partial(outputs.stored_first, record, folder)
-    Controller(
-        backend, record, job_lines_to_stderr, output=folder, before_entry=stored_first
-    ).drive()
+    delivery = outputs.ThroughTheStore(record, watchman.folder_for(run_id) / "outputs")
+    Controller(backend, record, job_lines_to_stderr, output=delivery).drive()
 
 
 def _find(run_id: str) -> tuple[Backend, RunRecord]:

@@ -15,6 +15,7 @@ from gpufleet.clouds.sdks import MissingExtra
 from gpufleet.control.assignments import secrets_of
 from gpufleet.control.backoff import Backoff
 from gpufleet.control.collect import forget_keepsakes, output_folder
+from gpufleet.control.delivery import Delivery
 from gpufleet.control.evidence import note_ended_nodes
 from gpufleet.control.launching import LimitTooNear
 from gpufleet.control.live_run import LiveRun
@@ -57,20 +58,18 @@ class Controller:
         show: ShowLines,
         *,
         cancel: threading.Event | None = None,
-        output: Path | None = None,
+        output: Path | Delivery | None = None,
         survey: Survey | None = None,
-        before_entry: Callable[[Event], Event] = lambda event: event,
     ) -> None:
-        """`before_entry` gives the entry to write in a step's place. It may be called again."""
-        self._before_entry = before_entry
         self._record, self._cancel = record, cancel or threading.Event()
         self._orders = Orders(record, self._cancel)
         self._lasting_waits: dict[int, str] = {}
         stack, output = stack_of(backend, self.run), output or output_folder(self.run)
+        self._delivery = output if isinstance(output, Delivery) else Delivery(output)
         job = self.run.job
         steps = SweepSteps if job.matrix else PacedSteps if job.limits.work else Steps
         self._new_steps = partial(
-            steps, record, stack, self._orders, show, output, survey, self._append
+            steps, record, stack, self._orders, show, self._delivery, survey, self._append
         )
 
     @property
@@ -132,10 +131,11 @@ class Controller:
         return verdict_on(AttemptEnded(reason=halted))
 
     def _append(self, event: Event) -> None:
-        with self._record.journal.turn:
-            self._through_outages(lambda: self._record.journal.append(self._before_entry(event)))
-            journal = self._record.journal.events[:]
-        note_ended_nodes(journal, self._record.store)
+        journal = self._record.journal
+        with journal.turn:
+            self._through_outages(lambda: journal.append(self._delivery.before_entry(event)))
+            events = journal.events[:]
+        note_ended_nodes(events, self._record.store)
 
     def _through_outages(self, use_a_store: Callable[[], None]) -> None:
         """An entry whose reply was lost is recognised by its nonce, so repeating is safe."""

@@ -29,18 +29,20 @@ def show_logs(
     trial: int | None = None,
 ) -> None:
     if replay(record.journal.events).job.matrix:
-        return show_sweep_logs(record, show, follow=follow, rank=rank, trial=trial)
-    if trial is not None:
+        has_a_key = not _has_no_key(record)
+        show_sweep_logs(record, show, follow=follow, rank=rank, trial=trial, has_a_key=has_a_key)
+    elif trial is not None:
         raise BadInput(f'{record.name} has no trials: its job has no "matrix"')
-    if _is_only_in_the_diary(record):
+    elif _has_no_key(record):
         return _show_diary(record, show, follow, rank)
-    _show_attempts(record, show, follow, rank)
+    else:
+        _show_attempts(record, show, follow, rank)
     if not replay(record.journal.events).attempts:
         DiaryReader(record, rank).show_news(show)  # a station's says why
     return None
 
 
-def _is_only_in_the_diary(record: RunRecord) -> bool:
+def _has_no_key(record: RunRecord) -> bool:
     """Whether a station is at work on nodes that would refuse this user's key."""
     if (station := record.station.read()) is None or not lock.is_held(record):
         return False

@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
-from pathlib import Path
 
 from gpufleet.control import acceptance, collect, recovery, resuming
 from gpufleet.control.agent_client import AgentClient, clients_for
 from gpufleet.control.attempt import AttemptDriver
 from gpufleet.control.code_copy import CodeCopy
+from gpufleet.control.delivery import Delivery
 from gpufleet.control.launching import RunLaunch
 from gpufleet.control.log_lines import ShowLines
 from gpufleet.control.names import shares_its_fleet
@@ -39,13 +39,14 @@ class Steps(ExitStack):
         stack: Stack,
         orders: Orders,
         show: ShowLines,
-        output: Path,
+        delivery: Delivery,
         survey: Survey | None,
         append: Callable[[Event], None],
     ) -> None:
         super().__init__()
         self._record, self._stack, self._orders = record, stack, orders
-        self._show, self._output, self._survey, self._append = show, output, survey, append
+        self._show, self._survey, self._append = show, survey, append
+        self._delivery, self._output = delivery, delivery.folder
         self._fleets: dict[Inventory, FleetAccess] = {}
         self._code_copy: CodeCopy | None = None
         self._fetching_code = threading.Lock()

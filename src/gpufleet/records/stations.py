@@ -35,6 +35,7 @@ class StationRecord:
     def __init__(self, store: Store, prefix: str) -> None:
         self._store, self._key, self._diary = store, f"{prefix}/station.json", f"{prefix}/diary"
         self.outputs_key = f"{prefix}/outputs.tar"
+        self._trials = f"{prefix}/trials"
 
     def write(self, station: Station) -> None:
         self._store.put(self._key, station.model_dump_json().encode())
@@ -49,6 +50,13 @@ class StationRecord:
             return Station.model_validate_json(data)
         except (ValueError, KeyError, TypeError) as error:
             raise GpufleetError(f"{self._key} is damaged") from error
+
+    def key_of_trial(self, number: int, start: int) -> str:
+        """Of its outputs. A sweep's `outputs_key` has only what belongs to no trial."""
+        return f"{self._trials}/{number}-{start}.tar"
+
+    def keys_of_trials(self) -> set[str]:
+        return {f"{self._trials}/{name}" for name in self._store.children(self._trials)}
 
     def write_page(self, number: int, text: bytes) -> None:
         """The diary is what the controller prints. Its pages count from 0, and leave no gaps."""

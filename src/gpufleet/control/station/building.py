@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cache, partial
 from itertools import count
@@ -49,7 +49,7 @@ _LONGEST_PAUSE_SECONDS = 15
 
 
 class NewStation:
-    def __init__(self, backend: Backend, job: Job, resumes_from: str | None = None) -> None:
+    def __init__(self, backend: Backend, job: Job, resumes_from: Sequence[str] = ()) -> None:
         """Creates nothing, and refuses a job that a station could not drive."""
         self._fleet = _fleet_for(job, backend.url, resumes_from)
         self._stack = Stack(backend, JOBS_PROJECT, terms.stack_name(job.name))
@@ -120,7 +120,7 @@ class NewStation:
         return closing(FleetAccess(fleet, self._stack.backend.records))
 
 
-def _fleet_for(job: Job, state_url: str, resumes_from: str | None) -> Fleet:
+def _fleet_for(job: Job, state_url: str, resumes_from: Sequence[str]) -> Fleet:
     _refuse(terms.obstacles(job, state_url, resumes_from))
     fleet = terms.station_fleet(job, state_url, resumes_from)
     if "gcp" not in fleet.clouds:

@@ -1,7 +1,8 @@
 """Which jobs a station can drive, what it is, and what it changes in their fleets."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from gpufleet.fleet.buckets import granted, granted_for
@@ -39,7 +40,7 @@ def cloud_of(job: Job, state_url: str) -> Cloud:
     return next((c for c in rented if state_url.startswith(_REACH[c].scheme)), rented[0])
 
 
-def obstacles(job: Job, state_url: str, resumes_from: str | None = None) -> Iterator[str]:
+def obstacles(job: Job, state_url: str, resumes_from: Sequence[str] = ()) -> Iterator[str]:
     """A station has a role in one cloud, and nothing else of the user's."""
     fleet, cloud = job.fleet or Fleet(), cloud_of(job, state_url)
     scheme, store, logins = _REACH[cloud]
@@ -54,14 +55,13 @@ def obstacles(job: Job, state_url: str, resumes_from: str | None = None) -> Iter
     for name, source in {"checkpoint.store": job.checkpoint.store, **job.inputs}.items():
         if source and not source.startswith(scheme):
             yield f"{name} is {source}; put it in {store}"
-    if resumes_from and not resumes_from.startswith(scheme):
-        yield f"it would resume from {resumes_from}; copy that to {store}, or pass --fresh"
+    for source in resumes_from:
+        if not source.startswith(scheme):
+            yield f"it would resume from {source}; copy that to {store}, or pass --fresh"
     if own := [name for name in job.secrets if re.match(logins, name)]:
         yield f"the secret {own[0]} would displace the controller's role; give it another name"
     if job.ports:
         yield "`ports` would lead to the controller's node; use `gpufleet tunnel` instead"
-    if job.matrix:
-        yield "a sweep keeps its trials' results on its controller's disk; use --detach"
     if job.accept and job.accept.scenario:
         yield "accept.scenario is a file on this machine; use `accept: true`"
     if fleet.private and cloud == "aws" and fleet.aws.vpc_id and not fleet.aws.jump_subnet:
@@ -72,7 +72,7 @@ def obstacles(job: Job, state_url: str, resumes_from: str | None = None) -> Iter
         yield f"it adds two `ssh_keys`, so list {MAX_SSH_KEYS - _KEYS_ADDED} at most"
 
 
-def station_fleet(job: Job, state_url: str, resumes_from: str | None = None) -> Fleet:
+def station_fleet(job: Job, state_url: str, resumes_from: Sequence[str] = ()) -> Fleet:
     """The outputs pass through its disk, so that is as large as a node's."""
     served = job.fleet or Fleet()
     inherited = {"clouds", "regions", "disk_gib", "ssh_cidrs", "ssh_keys", "tags"}
@@ -87,8 +87,7 @@ def station_fleet(job: Job, state_url: str, resumes_from: str | None = None) -> 
             "idle_timeout": f"{IDLE_SECONDS}s",
         }
     )
-    fleet = granted(granted_for(job, fleet), state_url)
-    return granted(fleet, resumes_from) if resumes_from else fleet
+    return reduce(granted, [state_url, *resumes_from], granted_for(job, fleet))
 
 
 def admitting(fleet: Fleet, station: Station) -> Fleet:

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from gpufleet.control.code_copy import CodeCopy
+from gpufleet.control.delivery import Delivery
 from gpufleet.control.log_lines import ShowLines
 from gpufleet.control.ranks import StopOrder
 from gpufleet.control.state import Run
@@ -29,7 +29,7 @@ class Context:
     access: Callable[[Inventory], FleetAccess]
     code: Callable[[], CodeCopy]
     show: ShowLines
-    output: Path
+    delivery: Delivery
     stop_order: StopOrder | None = None
     _closed: threading.Event = field(default_factory=threading.Event)
     _failure: BaseException | None = None

@@ -6,7 +6,7 @@ from gpufleet.checkpoint import Repository
 from gpufleet.control.lineage import Wish
 from gpufleet.control.state import Run
 from gpufleet.control.sweep.progress import Trial
-from gpufleet.control.sweep.views import as_trial
+from gpufleet.control.sweep.views import as_trial, sweep_store
 from gpufleet.errors import BadInput
 from gpufleet.parallel import each
 from gpufleet.progress import counted
@@ -26,6 +26,11 @@ class Lineup:
     @property
     def to_run(self) -> int:
         return sum(trial.result is None for trial in self.trials)
+
+    @property
+    def stores(self) -> list[str]:
+        """Those of the earlier runs, below which its trials' checkpoints lie."""
+        return sorted({sweep_store(trial.store) for trial in self.trials if trial.store})
 
 
 def line_up(matrix: Matrix, last: Run | None, unchanged: bool, wish: Wish) -> Lineup:

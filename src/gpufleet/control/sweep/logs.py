@@ -55,11 +55,19 @@ class _Reader:
 
 
 def show_sweep_logs(
-    record: RunRecord, show: ShowLines, *, follow: bool, rank: int | None, trial: int | None
+    record: RunRecord,
+    show: ShowLines,
+    *,
+    follow: bool,
+    rank: int | None,
+    trial: int | None,
+    has_a_key: bool = True,
 ) -> None:
     """Asks each node in turn, because a connection cannot carry a stream for every trial."""
     current, readers = LiveRun(record.journal), dict[_Source, _Reader]()
     _check_choice(current(), rank, trial)
+    if not has_a_key:
+        log.info("You have no key to its nodes, so a trial's log comes once the trial has ended")
     with ExitStack() as connections:
 
         @cache
@@ -74,7 +82,8 @@ def show_sweep_logs(
                     if source not in readers:
                         nodes = access(views.fleet_at(run, source.post))
                         readers[source] = _reader(run, record, nodes, source, show)
-                    _show(readers[source], is_live, follow)
+                    if has_a_key or not is_live:
+                        _show(readers[source], is_live, follow)
             is_over = (
                 run.collected
                 or run.finished

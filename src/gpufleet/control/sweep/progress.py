@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpufleet.records.events import (
@@ -36,6 +37,16 @@ class Trial:
         if self.result:
             return "succeeded" if self.result.ending.reason == "succeeded" else "failed"
         return "running" if self.starts and not self.starts[-1].ended else "waiting"
+
+    @property
+    def has_new_output(self) -> bool:
+        """From this run. A start that leaves any is the trial's last."""
+        return any(ended and ended.output for _, ended in self.starts)
+
+    def with_output_in(self, folder: Path) -> "Trial":
+        *earlier, (started, ended) = self.starts
+        moved = ended and ended.model_copy(update={"output": folder})
+        return replace(self, starts=(*earlier, Start(started, moved)), result=self.result and moved)
 
 
 @dataclass(frozen=True)

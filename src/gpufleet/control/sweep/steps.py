@@ -84,7 +84,7 @@ class SweepSteps(Steps):
         run = LiveRun(self._record.journal)
         code = partial(self._code, run())
         context = Context(
-            self._record, run, self._append, self._access, code, self._show, self._output
+            self._record, run, self._append, self._access, code, self._show, self._delivery
         )
         self.callback(context.close)
         return context

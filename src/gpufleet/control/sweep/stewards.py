@@ -102,7 +102,7 @@ class Steward:
 
     def keep_log(self) -> None:
         view, context = as_steward(self._context.run(), self.post), self._context
-        arguments = view, context.record, self.client, context.output
+        arguments = view, context.record, self.client, context.delivery.folder
         try:
             self.call(partial(collect.from_the_node, *arguments))
         except (Vanished, CommandFailed):

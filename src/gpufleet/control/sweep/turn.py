@@ -135,7 +135,8 @@ class Turn:
     def _conclude(self, state: RankState) -> None:
         self.seat = None
         ending, view, client = ranks.ending([state], None), self._view, self._client
-        limits, folder = view.job.limits, self._context.output / str(self._number)
+        delivery, limits = self._context.delivery, view.job.limits
+        folder = delivery.folder_of(self._trial)
         resumable = ending.reason in RECOVERABLE
         finished = (
             len(view.attempts) >= limits.max_attempts if resumable else state.exit_code is not None
@@ -151,7 +152,7 @@ class Turn:
                 trial=self._number,
                 ending=ending,
                 finished=finished,
-                output=folder if names else None,
+                output=delivery.send_on(self._trial) if names else None,
                 metrics=metrics,
                 note="; ".join(filter(None, notes)),
             )

@@ -23,8 +23,13 @@ def node_at(run: Run, post: Post) -> Node:
 def trial_store(store: str | None, number: int) -> str | None:
     if store is None:
         return None
-    location, mark, query = store.partition("?") if "://" in store else (store, "", "")
+    location, mark, query = _parts(store)
     return f"{location}/trial-{number}{mark}{query}"
+
+
+def sweep_store(of_a_trial: str) -> str:
+    location, mark, query = _parts(of_a_trial)
+    return f"{location.rpartition('/')[0]}{mark}{query}"
 
 
 def as_steward(run: Run, post: Post) -> Run:
@@ -58,6 +63,10 @@ def as_trial(run: Run, trial: Trial) -> Run:
 def without_outputs(run: Run) -> Run:
     job = run.job.model_copy(update={"outputs": ()})
     return replace(run, submitted=run.submitted.model_copy(update={"job": job}))
+
+
+def _parts(store: str) -> tuple[str, str, str]:
+    return store.partition("?") if "://" in store else (store, "", "")
 
 
 def _alone(run: Run, post: Post) -> Inventory:
