@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from gpufleet.control.backoff import Waits
 from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.delivery import Delivery
 from gpufleet.control.lineage import Wish
@@ -12,6 +13,7 @@ from gpufleet.control.live_run import LiveRun
 from gpufleet.control.sweep.context import Context
 from gpufleet.control.sweep.dispatch import Dispatcher
 from gpufleet.control.sweep.lineup import line_up
+from gpufleet.control.sweep.steps import SweepSteps
 from gpufleet.records import events
 from gpufleet.records.runs import RunRecord
 from gpufleet.remote import snapshot
@@ -28,9 +30,10 @@ class Bench(Sweep):
         super().__init__(workspace)
         self.folder = workspace.root
         self.record = RunRecord(FolderStore(self.folder / "records"), "job", 1)
-        self.homes, self.context = [], None
+        self.homes, self.context, self.waits = [], None, Waits(self.record.journal)
         snapshot.pack(self.flags, [], packed := io.BytesIO())
         self._code = CodeCopy(io.BytesIO(packed.getvalue()))
+        self.record.store.put(self.record.code_key("x"), packed.getvalue())
 
     def submit(self, script, trials, nodes=1, stop_at=None, prelude=PRELUDE, **fields):
         self.homes = [_node_with_agent() for _ in range(nodes)]
@@ -40,6 +43,7 @@ class Bench(Sweep):
         for event in (
             submitted(job, line_up(job.matrix, None, False, Wish())),
             events.FleetReady(inventory=inventory(self.homes, "T4:2"), stop_at=stop_at),
+            events.Deployed(store=store),
             events.AttemptStarted(number=1, zone="z", market="spot", master_port=0, store=store),
         ):
             self.record.journal.append(event)
@@ -49,8 +53,14 @@ class Bench(Sweep):
         access = partial(FleetAccess, records=self.record.store)
         append, code = self.record.journal.append, lambda: self._code
         delivery = delivery or Delivery(self.folder)
-        self.context = Context(self.record, self.run, append, access, code, print, delivery)
+        self.context = Context(
+            self.record, self.run, append, access, code, print, delivery, self.waits
+        )
         return Dispatcher(self.context, lambda: None)
+
+    def steps(self, orders, delivery=None):
+        append, delivery = self.record.journal.append, delivery or Delivery(self.folder)
+        return SweepSteps(self.record, None, orders, print, delivery, None, append, self.waits)
 
     def until(self, condition):
         return wait_until(lambda: self.context.require_open() or condition())

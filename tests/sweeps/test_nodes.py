@@ -12,11 +12,9 @@ import pytest
 from gpufleet.agent import layout
 from gpufleet.agent.keepsakes import Keepsakes
 from gpufleet.clouds.local import destroy_folder
-from gpufleet.control.delivery import Delivery
 from gpufleet.control.limits import limit_reached
 from gpufleet.control.orders import Orders
 from gpufleet.control.sweep import assignments
-from gpufleet.control.sweep.steps import SweepSteps
 from gpufleet.records import events
 from gpufleet.store import open_store
 from tests.agent.test_containers import IMAGE, tiny_image
@@ -156,11 +154,9 @@ def test_nodes_that_ended_themselves_are_billed_only_until_then(bench):
     bench.record.journal.append(events.NodesRetired(ended={}, stop_at=ended_at + 3))
     wait_until(lambda: limit_reached(bench.run(), time.time()))
 
-    orders, append = Orders(bench.record, threading.Event()), bench.record.journal.append
-    with SweepSteps(
-        bench.record, None, orders, print, Delivery(bench.folder), None, append
-    ) as steps:
-        append(steps.on_taking_over())
+    orders = Orders(bench.record, threading.Event())
+    with bench.steps(orders) as steps:
+        bench.record.journal.append(steps.on_taking_over())
 
     assert orders.halted() is None
     assert bench.run().usd(time.time() + 86_400) == bench.run().usd(time.time())

@@ -1,7 +1,10 @@
 """How long to pause after each failure of something that is tried until it works."""
 
 import math
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
+
+from gpufleet.records.journal import Journal
 
 FIRST_PAUSE_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 120.0
@@ -13,13 +16,30 @@ class Backoff:
     pause: float = 0
     first_failure: float = -math.inf
     last_failure: float = -math.inf
+    is_reported: bool = False
 
     def after_a_failure(self, now: float) -> "Backoff":
         """A try that went on for long was working, so its failure begins a new outage."""
         if now - self.last_failure > LASTING_SECONDS:
             return Backoff(FIRST_PAUSE_SECONDS, now, now)
-        return Backoff(min(2 * self.pause, LONGEST_PAUSE_SECONDS), self.first_failure, now)
+        return replace(self, pause=min(2 * self.pause, LONGEST_PAUSE_SECONDS), last_failure=now)
 
     @property
     def is_lasting(self) -> bool:
         return self.last_failure - self.first_failure >= LASTING_SECONDS
+
+
+class Waits:
+    """Those of one controller, in all of its threads."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.lasting: dict[int, str] = {}
+        """Why each goes on, under the journal entry that was due when it became lasting."""
+        self._journal = journal
+
+    def back_off(self, so_far: Backoff, why: str) -> Backoff:
+        backoff = so_far.after_a_failure(time.monotonic())
+        if backoff.is_reported or not backoff.is_lasting:
+            return backoff
+        self.lasting.setdefault(len(self._journal.events), why)
+        return replace(backoff, is_reported=True)

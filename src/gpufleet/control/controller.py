@@ -1,7 +1,6 @@
 """Takes a run through its steps, and decides what a step's trouble means for the run."""
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,7 +12,7 @@ from gpufleet.clouds import CloudError
 from gpufleet.clouds.base import StopLaunch
 from gpufleet.clouds.sdks import MissingExtra
 from gpufleet.control.assignments import secrets_of
-from gpufleet.control.backoff import Backoff
+from gpufleet.control.backoff import Backoff, Waits
 from gpufleet.control.collect import forget_keepsakes, output_folder
 from gpufleet.control.delivery import Delivery
 from gpufleet.control.evidence import note_ended_nodes
@@ -63,13 +62,13 @@ class Controller:
     ) -> None:
         self._record, self._cancel = record, cancel or threading.Event()
         self._orders = Orders(record, self._cancel)
-        self._lasting_waits: dict[int, str] = {}
+        self._waits = waits = Waits(record.journal)
         stack, output = stack_of(backend, self.run), output or output_folder(self.run)
         self._delivery = output if isinstance(output, Delivery) else Delivery(output)
         job = self.run.job
         steps = SweepSteps if job.matrix else PacedSteps if job.limits.work else Steps
         self._new_steps = partial(
-            steps, record, stack, self._orders, show, self._delivery, survey, self._append
+            steps, record, stack, self._orders, show, self._delivery, survey, self._append, waits
         )
 
     @property
@@ -81,7 +80,7 @@ class Controller:
         journal = self._record.journal
         with control_lock(self.run):
             journal.catch_up()
-            with reporting(LiveRun(journal), self._lasting_waits):
+            with reporting(LiveRun(journal), self._waits.lasting):
                 self._through_outages(partial(self._take_over, until))
         if self.run.finished:
             with suppress(StoreError):
@@ -125,7 +124,7 @@ class Controller:
                     log.error("%s", error)
                     detail = "it could not resume" if self.run.store else "the job never started"
                     return Concluded(status="failed", exit_code=1, detail=detail)
-                backoff = self._back_off(backoff, "its recovery is paused")
+                backoff = self._waits.back_off(backoff, "its recovery is paused")
                 log.warning("the recovery is paused for %s: %s", duration(backoff.pause), error)
             self._orders.abort.wait(backoff.pause)
         return verdict_on(AttemptEnded(reason=halted))
@@ -144,15 +143,9 @@ class Controller:
             try:
                 return use_a_store()
             except StoreError as error:
-                backoff = self._back_off(backoff, "a store is out of reach")
+                backoff = self._waits.back_off(backoff, "a store is out of reach")
                 log.warning(
                     "a store is out of reach; waiting %s: %s", duration(backoff.pause), error
                 )
                 if self._cancel.wait(backoff.pause):
                     raise
-
-    def _back_off(self, so_far: Backoff, why: str) -> Backoff:
-        backoff = so_far.after_a_failure(time.monotonic())
-        if backoff.is_lasting:
-            self._lasting_waits.setdefault(len(self._record.journal.events), why)
-        return backoff

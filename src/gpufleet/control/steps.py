@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from gpufleet.control import acceptance, collect, recovery, resuming
 from gpufleet.control.agent_client import AgentClient, clients_for
 from gpufleet.control.attempt import AttemptDriver
+from gpufleet.control.backoff import Waits
 from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.delivery import Delivery
 from gpufleet.control.launching import RunLaunch
@@ -42,10 +43,11 @@ class Steps(ExitStack):
         delivery: Delivery,
         survey: Survey | None,
         append: Callable[[Event], None],
+        waits: Waits,
     ) -> None:
         super().__init__()
         self._record, self._stack, self._orders = record, stack, orders
-        self._show, self._survey, self._append = show, survey, append
+        self._show, self._survey, self._append, self._waits = show, survey, append, waits
         self._delivery, self._output = delivery, delivery.folder
         self._fleets: dict[Inventory, FleetAccess] = {}
         self._code_copy: CodeCopy | None = None

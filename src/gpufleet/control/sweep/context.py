@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from gpufleet.control.backoff import Waits
 from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.delivery import Delivery
 from gpufleet.control.log_lines import ShowLines
@@ -30,6 +31,7 @@ class Context:
     code: Callable[[], CodeCopy]
     show: ShowLines
     delivery: Delivery
+    waits: Waits
     stop_order: StopOrder | None = None
     _closed: threading.Event = field(default_factory=threading.Event)
     _failure: BaseException | None = None

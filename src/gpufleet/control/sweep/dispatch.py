@@ -15,6 +15,7 @@ from gpufleet.control.sweep.stewards import Steward
 from gpufleet.control.sweep.turn import Turn
 from gpufleet.progress import log
 from gpufleet.records.events import AttemptEnded, EndReason, Post
+from gpufleet.store import StoreError
 
 ROUND_SECONDS = 0.05
 
@@ -40,6 +41,12 @@ class Dispatcher:
     def is_quiet(self) -> bool:
         with self._lock:
             return not self._turns
+
+    @property
+    def outage(self) -> StoreError | None:
+        """One that a trial is waiting out."""
+        with self._lock:
+            return next(filter(None, (turn.outage for turn, _ in self._turns.values())), None)
 
     def withdraw_the_spent(self) -> list[Steward]:
         """Those that are lost, and the run's own that are idle. None gets another trial."""

@@ -84,7 +84,14 @@ class SweepSteps(Steps):
         run = LiveRun(self._record.journal)
         code = partial(self._code, run())
         context = Context(
-            self._record, run, self._append, self._access, code, self._show, self._delivery
+            self._record,
+            run,
+            self._append,
+            self._access,
+            code,
+            self._show,
+            self._delivery,
+            self._waits,
         )
         self.callback(context.close)
         return context
@@ -177,6 +184,8 @@ class SweepSteps(Steps):
         began = time.monotonic()
         while not condition():
             self._context.pause(ROUND_SECONDS)
+            if time.monotonic() - began > PATIENCE_SECONDS and (outage := self._dispatcher.outage):
+                raise outage
             for steward in self._dispatcher.stewards:
                 silence = min(steward.silence, time.monotonic() - began)
                 if silence > PATIENCE_SECONDS and not steward.vanished.is_set():

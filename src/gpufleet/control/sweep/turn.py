@@ -1,14 +1,17 @@
 """Carries one start of a trial from wherever it stands to the journal entry that ends it."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from gpufleet.agent.assignment import attempt_name
 from gpufleet.control import collect, ranks, resuming
 from gpufleet.control.agent_client import AgentClient
+from gpufleet.control.backoff import Backoff
 from gpufleet.control.log_lines import LogLines, feed_stored
 from gpufleet.control.ranks import RankState
 from gpufleet.control.state import RECOVERABLE, Run
@@ -21,13 +24,14 @@ from gpufleet.control.sweep.progress import Trial
 from gpufleet.control.sweep.reporting import announce_end, announce_start, why_it_failed
 from gpufleet.control.sweep.stewards import Steward, Vanished
 from gpufleet.errors import GpufleetError
-from gpufleet.progress import log
+from gpufleet.progress import duration, log
 from gpufleet.records.events import AttemptEnded, AttemptStarted, TrialEnded, TrialStarted
 from gpufleet.remote.connection import CommandFailed
 from gpufleet.store import NotFound, StoreError
 
-_STORE_PAUSE_SECONDS = 5
 _LIVED_ON_SECONDS = 2
+
+_Result = TypeVar("_Result")
 
 
 class Turn:
@@ -35,18 +39,28 @@ class Turn:
         self.steward = steward
         self.seat: Seat | None = Seat(steward.post, slot)
         """Given up when the trial exits, so that the next need not wait for its outputs."""
+        self.outage: StoreError | None = None
+        """Set while it pauses for one."""
         self._context, self._number, self._slot = context, number, slot
         self._record = context.record.of_trial(number)
 
     def take(self) -> None:
+        self._through_outages(self._go_on)
+
+    def _go_on(self) -> None:
+        if self._trial.state == "running" or self._enter_the_journal():
+            self._conclude(self._outcome())
+
+    def _through_outages(self, use_a_store: Callable[[], _Result]) -> _Result:
+        backoff, why = Backoff(), f"trial {self._number} waits for a store"
         while True:
             try:
-                if self._trial.state == "running" or self._enter_the_journal():
-                    self._conclude(self._outcome())
-                return
+                return use_a_store()
             except StoreError as error:
-                log.warning("trial %d waits for the store: %s", self._number, error)
-                self._context.pause(_STORE_PAUSE_SECONDS)
+                backoff, self.outage = self._context.waits.back_off(backoff, why), error
+                log.warning("%s; trying again in %s: %s", why, duration(backoff.pause), error)
+                self._context.pause(backoff.pause)
+                self.outage = None
 
     @property
     def _trial(self) -> Trial:
@@ -147,12 +161,14 @@ class Turn:
         secrets = [os.environ.get(name, "") for name in view.job.secrets]
         metrics, problem = read_metrics(folder, names, secrets) if finished else ({}, "")
         notes = [why_it_failed(ending, limits) if finished else "", unsent, problem]
+        # Tried again by itself, since every fetch from the node may be billed as traffic.
+        output = self._through_outages(partial(delivery.send_on, self._trial)) if names else None
         self._end(
             TrialEnded(
                 trial=self._number,
                 ending=ending,
                 finished=finished,
-                output=delivery.send_on(self._trial) if names else None,
+                output=output,
                 metrics=metrics,
                 note="; ".join(filter(None, notes)),
             )
