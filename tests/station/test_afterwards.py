@@ -64,6 +64,18 @@ def test_running_the_job_again_first_fetches_the_last_outputs(workspace, record)
     assert (workspace.root / "outputs/sample-1-0a1b2c" / ANSWER).read_text() == "42\n"
 
 
+def test_a_colleague_who_takes_the_jobs_name_hears_how_its_outputs_can_be_had(workspace, record):
+    workspace.job("sample", run="true")
+    workspace.env["GPUFLEET_OWNER"] = "colleague"
+
+    done = workspace.gpufleet("run", "sample.yaml")
+
+    assert "They stay in the store, for: gpufleet attach sample-1-0a1b2c" in done.stderr
+    workspace.env["GPUFLEET_OWNER"] = "user"
+    workspace.gpufleet("attach", "sample-1-0a1b2c", "--output", "got", code=3)
+    assert (workspace.root / "got" / ANSWER).read_text() == "42\n"
+
+
 def test_down_fetches_the_outputs_though_a_stack_has_the_jobs_name(workspace, record):
     workspace.stack("sample", clouds=["local"])
     workspace.gpufleet("up", "--stack", "sample")

@@ -249,7 +249,8 @@ def test_outputs_are_in_the_store_before_the_journal_says_so(record, tmp_path):
     run = replay(record.journal.events)
     assert outputs.fetch(record, run, tmp_path / "kept").collected.output == tmp_path / "kept"
     assert (tmp_path / "kept/0/results/answer").read_text() == "42\n"
-    assert outputs.fetch(record, run, tmp_path / "again") is run
+    assert outputs.fetch(record, run, tmp_path / "again").collected.output == tmp_path / "kept"
+    assert not (tmp_path / "again").exists()
 
     entry = collected(record, tmp_path / "kept")
 

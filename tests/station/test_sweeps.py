@@ -1,21 +1,27 @@
 """A sweep's outputs and logs when a station drives it, with no cloud."""
 
 import shutil
+import threading
+from pathlib import Path
 
 import pytest
 
+from gpufleet.control import backoff
 from gpufleet.control.delivery import Delivery
-from gpufleet.control.state import replay
+from gpufleet.control.orders import Orders
+from gpufleet.control.state import Step, replay
 from gpufleet.control.station import outputs
-from gpufleet.control.sweep import results
+from gpufleet.control.sweep import results, steps
 from gpufleet.control.sweep.lineup import Lineup
 from gpufleet.control.sweep.logs import show_sweep_logs
+from gpufleet.control.sweep.stewards import Steward
 from gpufleet.control.sweep.views import trial_store
 from gpufleet.errors import GpufleetError
-from gpufleet.records.events import PlannedTrial
+from gpufleet.parallel import in_background
+from gpufleet.records.events import AttemptEnded, Collected, NodesRetired, PlannedTrial, TrialEnded
 from gpufleet.records.runs import RunRecord
 from gpufleet.store import FolderStore, StoreError
-from tests.support.workspace import FIXTURES
+from tests.support.workspace import FIXTURES, wait_until
 from tests.sweeps.conftest import bench
 
 __all__ = ["bench"]
@@ -50,6 +56,25 @@ def test_the_table_says_where_a_trials_outputs_were_fetched_to(
     assert len(record.station.keys_of_trials()) == left
 
 
+@pytest.mark.parametrize(("user", "folder"), [("user", "got"), ("colleague", "/home/user/outputs")])
+def test_later_commands_know_where_the_owner_moved_the_outputs(
+    record, tmp_path, monkeypatch, user, folder
+):
+    monkeypatch.setenv("GPUFLEET_OWNER", user)
+    fetched_to(tmp_path / "got", record)
+
+    assert results.as_json(outputs.as_fetched(record))[1]["output"] == str(tmp_path / folder / "2")
+
+
+@pytest.mark.parametrize(("entry", "now"), [(None, None), ("/home/user/o", "/home/user/results")])
+def test_a_table_that_was_given_up_is_not_said_to_be_anywhere(record, tmp_path, entry, now):
+    record.journal.append(Collected(output=entry))
+
+    run = outputs.fetch(record, replay(record.journal.events), tmp_path / "got")
+
+    assert run.collected.output == (now and Path(now))
+
+
 def test_a_trials_outputs_that_cannot_be_written_stay_in_the_store(record, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(GpufleetError, match="cannot write"):
@@ -75,7 +100,9 @@ def test_a_station_must_reach_each_store_that_a_trial_resumes_from():
         PlannedTrial(number=number, values={}, store=trial_store(store, number))
         for number, store in enumerate(stores)
     ]
-    assert Lineup(tuple(trials), 4).stores == ["/a?b", "s3://b/runs/x?region=us-east-2"]
+    done = TrialEnded(trial=4, ending=AttemptEnded(reason="succeeded"), finished=True)
+    trials.append(PlannedTrial(number=4, values={}, store=trial_store("/old", 4), result=done))
+    assert Lineup(tuple(trials), 5).stores == ["/a?b", "s3://b/runs/x?region=us-east-2"]
 
 
 @pytest.mark.slow
@@ -108,6 +135,41 @@ def test_outputs_outlast_an_outage_and_the_station_and_join_those_of_a_later_con
     assert fetched_to(laptop, bench.record) == [str(laptop / "0"), str(laptop / "1")]
     files = sorted(laptop.glob("*/metrics.json"))
     assert [file.read_text() for file in files] == ['{"n": 0}\n', '{"n": 1}\n']
+
+
+@pytest.mark.slow
+def test_a_store_that_never_takes_a_trials_outputs_is_reported_and_holds_up_no_stop(
+    bench, monkeypatch
+):
+    monkeypatch.setattr(backoff, "FIRST_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(backoff, "LONGEST_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(backoff.Backoff, "is_lasting", True)
+    bench.submit(SCORING, trials=2)
+    station, refusals = bench.folder / "station", []
+
+    class Refused(Delivery):
+        def send_on(self, trial):
+            if refusals:
+                assert not self.folder_of(trial).exists(), "fetched from the node again"
+            shutil.rmtree(self.folder_of(trial), ignore_errors=True)
+            refusals.append(len(bench.record.journal.events))
+            raise StoreError("access denied")
+
+    cancel = threading.Event()
+    with bench.steps(Orders(bench.record, cancel), Refused(station)) as taken:
+        supervising = in_background(lambda: taken.take(Step.SUPERVISE))
+        bench.open("0")
+        wait_until(lambda: supervising.done() or len(refusals) > 2)
+        bench.wait_at(1, 1)
+        bench.record.journal.append(NodesRetired(ended={}))
+        wait_until(lambda: supervising.done() or refusals[-2] == len(bench.record.journal.events))
+        monkeypatch.setattr(steps, "PATIENCE_SECONDS", 1)
+        monkeypatch.setattr(Steward, "silence", 0)
+        cancel.set()
+        with pytest.raises(StoreError, match="access denied"):
+            supervising.result(120)
+
+    assert list(bench.waits.lasting.values()) == ["trial 0 waits for a store"]
 
 
 @pytest.mark.slow

@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 def trials(name: str, csv: bool, json: bool) -> None:
     """List each trial of the sweep NAME, during the run or after it."""
     from gpufleet.control import names
-    from gpufleet.control.state import replay
+    from gpufleet.control.station.outputs import as_fetched
     from gpufleet.control.sweep import results
     from gpufleet.stack.lookup import current_backend
 
     if csv and json:
         raise BadInput("give --csv or --json, not both")
-    run = replay(names.require_run(current_backend(), name).journal.events)
+    run = as_fetched(names.require_run(current_backend(), name))
     if run.job.matrix is None:
         raise BadInput(f'{name} is not a sweep: its job has no "matrix"')
     if json:

@@ -66,8 +66,16 @@ def wind_up(backend: Backend, record: RunRecord, output: Path | None) -> Run:
 def wind_up_the_last(backend: Backend, name: str) -> None:
     """Before a new run takes the job's name, after which nobody would look for those outputs."""
     last = latest_run(backend.records, name)
-    if last and replay(last.journal.events).submitted.owner == owner():
+    if last is None:
+        return
+    if (submitted := replay(last.journal.events).submitted).owner == owner():
         wind_up(backend, last, None)
+    elif last.station.holds_outputs():
+        log.warning(
+            "%s has not fetched the outputs of the last run. They stay in the store, for: "
+            "gpufleet attach %s",
+            *(submitted.owner, submitted.run_id),
+        )
 
 
 def _give_up_outputs(record: RunRecord) -> None:

@@ -20,6 +20,7 @@ from gpufleet.control.lineage import Inheritance, Wish, inheritance
 from gpufleet.control.pacing.timing import refuse_an_impossible_deadline
 from gpufleet.control.ports import check_ports
 from gpufleet.control.state import Run, replay
+from gpufleet.control.station.outputs import as_fetched
 from gpufleet.control.stores import refuse_a_store_that_would_die
 from gpufleet.control.sweep.lineup import Lineup, line_up
 from gpufleet.control.webhook import check_webhook
@@ -122,7 +123,7 @@ class Submission:
 
     def inheritance(self, wish: Wish) -> Inheritance | None:
         """A sweep inherits trial by trial, and keeps that in `lineup`."""
-        last = replay(self._last.journal.events) if self._last else None
+        last = as_fetched(self._last) if self._last else None
         if last and last.submitted.owner != owner() and not wish.resume:
             last = None
         unchanged = bool(last and self.is_unchanged_since(last))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,6 +13,7 @@ from gpufleet.store import Store
 
 STATION_FORMAT = 1
 _PAGES_AT_ONCE = 32
+_OUTPUTS = "outputs.tar"
 
 
 class Station(BaseModel):
@@ -29,12 +31,14 @@ class Station(BaseModel):
     """As Pulumi writes it into its locks."""
     ssh_keys: tuple[str, ...]
     """Its own and the submitter's. The run's fleet admits both, whoever builds it."""
+    fetched: dict[str, Path] = {}
+    """By key, where the run's owner has moved each archive of outputs to."""
 
 
 class StationRecord:
     def __init__(self, store: Store, prefix: str) -> None:
         self._store, self._key, self._diary = store, f"{prefix}/station.json", f"{prefix}/diary"
-        self.outputs_key = f"{prefix}/outputs.tar"
+        self._prefix, self.outputs_key = prefix, f"{prefix}/{_OUTPUTS}"
         self._trials = f"{prefix}/trials"
 
     def write(self, station: Station) -> None:
@@ -50,6 +54,16 @@ class StationRecord:
             return Station.model_validate_json(data)
         except (ValueError, KeyError, TypeError) as error:
             raise GpufleetError(f"{self._key} is damaged") from error
+
+    def holds_outputs(self) -> bool:
+        return _OUTPUTS in self._store.children(self._prefix) or bool(self.keys_of_trials())
+
+    def fetched(self) -> dict[str, Path]:
+        return station.fetched if (station := self.read()) else {}
+
+    def note_fetched(self, folders: dict[str, Path]) -> None:
+        if station := self.read():
+            self.write(station.model_copy(update={"fetched": station.fetched | folders}))
 
     def key_of_trial(self, number: int, start: int) -> str:
         """Of its outputs. A sweep's `outputs_key` has only what belongs to no trial."""

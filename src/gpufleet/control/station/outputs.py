@@ -4,12 +4,14 @@ import mmap
 import shutil
 import tarfile
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 from gpufleet.control.delivery import Delivery
 from gpufleet.control.live_run import LiveRun
-from gpufleet.control.state import Run
+from gpufleet.control.state import Run, replay
 from gpufleet.control.sweep.progress import Trial
 from gpufleet.home import owner
 from gpufleet.parallel import each
@@ -57,22 +59,35 @@ class ThroughTheStore(Delivery):
 
 def fetch(record: RunRecord, run: Run, folder: Path) -> Run:
     """Moves whatever a station left in the store to `folder`. A colleague gets only a copy."""
-    here, left = Delivery(folder), record.station.keys_of_trials()
+    station, here, left = record.station, Delivery(folder), record.station.keys_of_trials()
+    heard_of = (trial for trial in run.sweep.trials.values() if trial.has_new_output)
+    of_trials = {_key_of(record, trial): here.folder_of(trial) for trial in heard_of}
+    wanted = {key: of_trials[key] for key in left & of_trials.keys()}
+    wanted[station.outputs_key] = folder
+    found = each(lambda key: _unpack(record, key, wanted[key]), wanted, _TRANSFERS_AT_ONCE)
+    if fetched := dict(compress(wanted.items(), found)):
+        log.info("Fetched the outputs of %s to %s", run.submitted.run_id, folder)
+    if run.submitted.owner == owner() and (fetched or left):
+        station.note_fetched(fetched)
+        each(record.store.delete, [*left, station.outputs_key], _TRANSFERS_AT_ONCE)
+    return _with_outputs_in(station.fetched() | fetched, record, run)
 
-    def fetch_trial(trial: Trial) -> Trial:
-        key, target = _key_of(record, trial), here.folder_of(trial)
-        is_fetched = trial.has_new_output and key in left and _unpack(record, key, target)
-        return trial.with_output_in(target) if is_fetched else trial
 
-    trials = each(fetch_trial, run.sweep.trials.values(), _TRANSFERS_AT_ONCE)
-    if not (_unpack(record, record.station.outputs_key, folder) or left):
-        return run
-    log.info("Fetched the outputs of %s to %s", run.submitted.run_id, folder)
-    if run.submitted.owner == owner():
-        each(record.store.delete, [*left, record.station.outputs_key], _TRANSFERS_AT_ONCE)
-    collected = run.collected and run.collected.model_copy(update={"output": folder})
-    sweep = replace(run.sweep, trials={trial.number: trial for trial in trials})
-    return replace(run, collected=collected, sweep=sweep)
+def as_fetched(record: RunRecord) -> Run:
+    """The run with its outputs where they went. Its journal can only say where they were to go."""
+    return _with_outputs_in(record.station.fetched(), record, replay(record.journal.events))
+
+
+def _with_outputs_in(folders: Mapping[str, Path], record: RunRecord, run: Run) -> Run:
+    def moved(trial: Trial) -> Trial:
+        folder = folders.get(_key_of(record, trial))
+        return trial.with_output_in(folder) if folder else trial
+
+    collected, folder = run.collected, folders.get(record.station.outputs_key)
+    if collected and collected.output and folder:
+        collected = collected.model_copy(update={"output": folder})
+    trials = {number: moved(trial) for number, trial in run.sweep.trials.items()}
+    return replace(run, collected=collected, sweep=replace(run.sweep, trials=trials))
 
 
 def _key_of(record: RunRecord, trial: Trial) -> str:

@@ -29,8 +29,9 @@ class Lineup:
 
     @property
     def stores(self) -> list[str]:
-        """Those of the earlier runs, below which its trials' checkpoints lie."""
-        return sorted({sweep_store(trial.store) for trial in self.trials if trial.store})
+        """Those of the earlier runs, below which lie the checkpoints that it will resume from."""
+        resuming = (trial.store for trial in self.trials if trial.result is None)
+        return sorted({sweep_store(store) for store in resuming if store})
 
 
 def line_up(matrix: Matrix, last: Run | None, unchanged: bool, wish: Wish) -> Lineup:
