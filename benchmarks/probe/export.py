@@ -14,10 +14,10 @@ from gpufleet.benchmarks.probe.reading import Listing, Record, Subject
 from gpufleet.errors import BadInput
 from gpufleet.files import write_atomically
 from gpufleet.market.sources import load_catalog
+from gpufleet.market.traces import TRACE_FORMAT
 from gpufleet.progress import counted, log
 from gpufleet.spec.terms import CLOUDS, Gpu, Market, parse_choice, parse_gpu
 
-TRACE_FORMAT = 1
 MAX_TICKS = 1_000_000
 HOLDS_SECONDS = 86_400
 

@@ -62,7 +62,9 @@ def open_logbook(path: Path) -> Iterator[Logbook]:
 def _spent_usd(path: Path) -> float:
     try:
         fields = json.loads(path.read_bytes())
-        if fields["format"] <= SPEND_FORMAT and fields["usd"] >= 0:
+        if fields["format"] > SPEND_FORMAT:
+            raise BadInput(f"{path}: is from a newer gpufleet; upgrade to read it")
+        if fields["usd"] >= 0:
             return float(fields["usd"])
     except FileNotFoundError:
         return 0

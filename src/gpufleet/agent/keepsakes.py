@@ -11,6 +11,9 @@ from typing import Any
 from gpufleet.agent import workspace
 from gpufleet.agent.assignment import Assignment
 from gpufleet.store import Store
+from gpufleet.store.formats import open_record
+
+STATE_FORMAT = 1
 
 
 def run_prefix(run_id: str) -> str:
@@ -33,11 +36,12 @@ class Keepsakes:
         return self._key("tar")
 
     def write_state(self, state: Mapping[str, Any]) -> None:
-        self.store.put(self._key("json"), json.dumps(state).encode())
+        self.store.put(self._key("json"), json.dumps({"format": STATE_FORMAT, **state}).encode())
 
     def read_state(self) -> dict[str, Any] | None:
-        data = self.store.get(self._key("json"))
-        return None if data is None else dict(json.loads(data))
+        """One that cannot be read is refused: skipping it could run a finished job again."""
+        data = self.store.get(key := self._key("json"))
+        return None if data is None else open_record(key, data, STATE_FORMAT, dict)
 
     def write_files(self, work: Assignment, *, outputs_too: bool) -> None:
         with work.attempt.log.open("rb") as log:

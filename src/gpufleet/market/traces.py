@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpufleet.errors import BadInput
 from gpufleet.files import read_text
 
+TRACE_FORMAT = 1
 MAX_TRACE_MIB = 64
 MAX_ZONES = 1000
 
@@ -52,6 +53,7 @@ def _read_zone(file: Path) -> ZoneTrace:
     try:
         stored = json.loads(read_text(file, MAX_TRACE_MIB))
         about = _field(stored, "metadata", dict, "an object")
+        _check_format(file, about)
         trace = ZoneTrace(
             _field(about, "cloud", str, "text"),
             _field(about, "region", str, "text"),
@@ -68,6 +70,12 @@ def _read_zone(file: Path) -> ZoneTrace:
     if 0 in trace.prices:
         raise BadInput(f"{file}: the price at tick {trace.prices.index(0)} is 0; nothing is free")
     return trace
+
+
+def _check_format(file: Path, about: dict[str, Any]) -> None:
+    """Public traces name no format, and are read as the first."""
+    if "format" in about and _field(about, "format", int, "a whole number") > TRACE_FORMAT:
+        raise BadInput(f"{file}: is from a newer gpufleet; upgrade to read it")
 
 
 def _field(holder: Any, key: str, kind: Any, wanted: str) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 from collections.abc import Iterator
 from itertools import islice
 
@@ -11,6 +12,9 @@ from gpufleet.records.events import Move
 from gpufleet.records.journal import Journal
 from gpufleet.records.stations import StationRecord
 from gpufleet.store import Store, StoreError
+from gpufleet.store.formats import open_record
+
+MOVE_FORMAT = 1
 
 
 class RunRecord:
@@ -22,6 +26,7 @@ class RunRecord:
         self._logs = f"{self._prefix}/logs"
         self.journal = Journal(store, f"{self._prefix}/journal")
         self.station = StationRecord(store, self._prefix)
+        self._skipped_moves: set[int] = set()
 
     def code_key(self, run_id: str) -> str:
         return f"code/{run_id}.tar.gz"
@@ -43,11 +48,23 @@ class RunRecord:
         return self.store.get(f"{self._prefix}/cancel") is not None
 
     def request_move(self, attempt: int, move: Move) -> None:
-        self.store.put(f"{self._prefix}/moves/{attempt}.json", move.model_dump_json().encode())
+        fields = {"format": MOVE_FORMAT, **move.model_dump(mode="json")}
+        self.store.put(self._move_key(attempt), json.dumps(fields).encode())
 
     def requested_move(self, attempt: int) -> Move | None:
-        data = self.store.get(f"{self._prefix}/moves/{attempt}.json")
-        return None if data is None else Move.model_validate_json(data)
+        """One that cannot be read is skipped: the controller must go on guarding the run."""
+        if (data := self.store.get(key := self._move_key(attempt))) is None:
+            return None
+        try:
+            return open_record(key, data, MOVE_FORMAT, Move.model_validate)
+        except GpufleetError as error:
+            if attempt not in self._skipped_moves:  # it is read every second
+                self._skipped_moves.add(attempt)
+                log.warning("ignoring a request to move: %s", error)
+            return None
+
+    def _move_key(self, attempt: int) -> str:
+        return f"{self._prefix}/moves/{attempt}.json"
 
 
 def latest_run(store: Store, name: str) -> RunRecord | None:

@@ -53,7 +53,7 @@ class OwnSite(Site):
                     f'use it with stack="{self.name}"'
                 )
             if self._as_found and before.fleet:
-                self._order = replace(self._order, fleet=Fleet.model_validate(before.fleet))
+                self._order = replace(self._order, fleet=before.fleet_of(self.stack))
             self._check_it_is_ours(state)
             self._check_it_fits(state)
             self._keep |= before.kept

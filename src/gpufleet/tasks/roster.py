@@ -1,12 +1,18 @@
 """Which task has which node. It lies beside the state, so that a later script finds them."""
 
 import itertools
+import json
 from collections.abc import Sequence
 from typing import Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
+from gpufleet.errors import GpufleetError
+from gpufleet.spec.fleet import Fleet
 from gpufleet.stack.pulumi_cli import Stack
+from gpufleet.store.formats import open_record
+
+ROSTER_FORMAT = 1
 
 
 class Roster(BaseModel, frozen=True):
@@ -18,15 +24,30 @@ class Roster(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, stack: Stack) -> Self | None:
-        text = stack.backend.records.get(_key(stack))
-        return cls.model_validate_json(text) if text else None
+        if (data := stack.backend.records.get(_key(stack))) is None:
+            return None
+        try:
+            return open_record(_key(stack), data, ROSTER_FORMAT, cls.model_validate)
+        except GpufleetError as error:
+            raise GpufleetError(f"{error}\n{_way_out(stack)}") from error
 
     @staticmethod
     def delete(stack: Stack) -> None:
         stack.backend.records.delete(_key(stack))
 
     def write(self, stack: Stack) -> None:
-        stack.backend.records.put(_key(stack), self.model_dump_json().encode())
+        fields = {"format": ROSTER_FORMAT, **self.model_dump(mode="json")}
+        stack.backend.records.put(_key(stack), json.dumps(fields).encode())
+
+    def fleet_of(self, stack: Stack) -> Fleet:
+        """A setting that is unknown here is not dropped, or the next update would undo it."""
+        try:
+            return Fleet.model_validate(self.fleet)
+        except ValidationError as error:
+            raise GpufleetError(
+                f"{_key(stack)} has fleet settings that this gpufleet cannot read; "
+                f"if a newer one wrote them, upgrade\n{_way_out(stack)}"
+            ) from error
 
     def seating(self, tasks: Sequence[str]) -> Self:
         """A name that it knows keeps its rank. Any other gets the lowest that is free."""
@@ -34,6 +55,10 @@ class Roster(BaseModel, frozen=True):
         free = (rank for rank in itertools.count() if rank not in taken)
         new = {task: next(free) for task in tasks if task not in self.ranks}
         return self.model_copy(update={"ranks": self.ranks | new})
+
+
+def _way_out(stack: Stack) -> str:
+    return f"To start afresh: gpufleet down {stack.project}/{stack.name}"
 
 
 def _key(stack: Stack) -> str:

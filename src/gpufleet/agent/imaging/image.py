@@ -44,7 +44,9 @@ class Image:
         except FileNotFoundError:
             raise ImagingFailed("the checkpoint holds no process image for this node") from None
         if data["format"] != _FORMAT:
-            raise ImagingFailed(f"the image has format {data['format']}, from a newer gpufleet")
+            raise ImagingFailed(
+                f"the image has format {data['format']}, from a newer gpufleet; upgrade"
+            )
         return cls(
             data["work"],
             _part(Machine, data["machine"]),

@@ -1,0 +1,22 @@
+"""Opens a stored JSON record, and says plainly when it is too new or damaged."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gpufleet.errors import GpufleetError
+
+_Record = TypeVar("_Record")
+
+
+def open_record(
+    key: str, data: bytes, newest: int, parse: Callable[[dict[str, Any]], _Record]
+) -> _Record:
+    """`parse` gets every field but `format`. A record without that field is of format 1."""
+    try:
+        fields = {**json.loads(data)}
+        if fields.pop("format", 1) > newest:
+            raise GpufleetError(f"{key} was written by a newer gpufleet; upgrade")
+        return parse(fields)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise GpufleetError(f"{key} is damaged") from error

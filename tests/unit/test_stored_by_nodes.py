@@ -1,0 +1,88 @@
+"""Samples of what nodes store. They are never edited: every release must open them."""
+
+import json
+import shutil
+
+import pytest
+
+from gpufleet.agent.imaging.criu import ImagingFailed
+from gpufleet.agent.imaging.image import Image
+from gpufleet.agent.keepsakes import Keepsakes
+from gpufleet.checkpoint import entries
+from gpufleet.checkpoint.errors import NewerFormat
+from gpufleet.checkpoint.log import Log
+from gpufleet.control.ranks import RankState
+from gpufleet.errors import GpufleetError
+from gpufleet.store import FolderStore
+from tests.support.workspace import FIXTURES
+
+STATE = "attempts/sample-0a1b2c3d/2/1.json"
+
+
+def keepsakes_in(folder):
+    return Keepsakes(FolderStore(folder), "sample-0a1b2c3d", 2, 1)
+
+
+def test_a_nodes_state_opens():
+    assert RankState.of(keepsakes_in(FIXTURES / "node-state-1").read_state()) == RankState(
+        phase="ended",
+        step="run",
+        exit_code=3,
+        ended_at=1_796_000_000.5,
+        noticed=True,
+        pulse=1_796_000_060.25,
+        saved=True,
+        node_ended_at=1_796_000_060,
+    )
+
+
+def test_a_state_with_no_format_is_of_the_first_and_is_written_with_it(tmp_path):
+    keepsakes = keepsakes_in(tmp_path)
+    keepsakes.store.put(STATE, b'{"phase": "running"}')
+    keepsakes.write_state(keepsakes.read_state())
+    assert json.loads(keepsakes.store.get(STATE)) == {"format": 1, "phase": "running"}
+
+
+@pytest.mark.parametrize(
+    ("data", "why"),
+    [(b'{"format": 2}', "newer gpufleet; upgrade"), (b'{"pha', "damaged"), (b"[]", "damaged")],
+)
+def test_a_state_that_cannot_be_read_is_refused(tmp_path, data, why):
+    FolderStore(tmp_path).put(STATE, data)
+    with pytest.raises(GpufleetError, match=f"{STATE} .*{why}"):
+        keepsakes_in(tmp_path).read_state()
+
+
+def test_a_process_image_opens_and_a_newer_one_is_refused(tmp_path):
+    image = Image.read(FIXTURES / "image-1")
+    machine, frozen, files = image.machine, image.frozen, image.files
+    assert image.work == "/home/ubuntu/.gpufleet/jobs/sample/work"
+    assert (machine.architecture, machine.instructions) == ("x86_64", ["avx", "avx2"])
+    assert (machine.gpus, machine.driver, machine.user_id) == (["Tesla T4"], "570.86.15", 1000)
+    assert (frozen.pid, frozen.output, frozen.writing) == (302, "pipe:[4711]", ["/tmp/train.log"])
+    assert (files.present, files.changed) == (["train.py", "loss.txt"], {"loss.txt": 0o644})
+    (tmp_path / "image.json").write_text('{"format": 2}')
+    with pytest.raises(ImagingFailed, match="newer gpufleet; upgrade"):
+        Image.read(tmp_path)
+
+
+@pytest.mark.parametrize("without", ["log", "log-summary"])
+def test_a_checkpoint_logs_summary_says_what_its_entries_do(tmp_path, without):
+    """Each is read alone, since a summary that does not open is passed over in silence."""
+    leave_out = shutil.ignore_patterns(without)
+    for sample in ("checkpoints-1", "checkpoints-summary-1"):
+        shutil.copytree(FIXTURES / sample, tmp_path, ignore=leave_out, dirs_exist_ok=True)
+    history = Log(FolderStore(tmp_path)).read()
+    assert (history.slot, history.commits, history.taken_over) == (11, 2, 1)
+    assert (history.attempts, history.lineage) == (("run-1",), "run")
+    assert [(each.id, each.step, each.nodes) for each in history.checkpoints] == [(5, 20, 2)]
+    assert [(each.id, each.step, each.repeat) for each in history.rounds] == [(11, 40, 0)]
+    assert history.abandoned == ("00000006aaaaaaaaaaaaaaaa",)
+    assert (history.unreadable, history.lineages) == ({10: "run"}, {"": 0, "run": 1})
+
+
+def test_a_newer_summary_is_refused(tmp_path):
+    store = FolderStore(tmp_path)
+    store.put("log-summary", entries.seal({"format": 2}))
+    with pytest.raises(NewerFormat, match="use a newer gpufleet"):
+        Log(store).read()
