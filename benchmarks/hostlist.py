@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Iterable
-from itertools import product
+from itertools import chain, islice, pairwise, product
 
 MAX_NODES = 100_000
 
 _NAME = re.compile(r"(?:[\w.-]|\[[^][]*\])+", re.ASCII)
+_BRACKETS_OR_COMMA = re.compile(r"\[[^][]*\]|,")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
 
@@ -23,7 +24,7 @@ def expand(lists: Iterable[str]) -> tuple[str, ...]:
             brackets = [_ranges(piece) for piece in pieces[1::2]]
             room -= math.prod(sum(len(numbers) for numbers, _ in each) for each in brackets)
             if room < 0:
-                raise ValueError(f'"{text:.80}" passes the limit of {MAX_NODES:,} nodes')
+                raise _too_many(text)
             choices = [[piece] for piece in pieces]
             choices[1::2] = [
                 [f"{number:0{width}}" for numbers, width in each for number in numbers]
@@ -34,8 +35,17 @@ def expand(lists: Iterable[str]) -> tuple[str, ...]:
 
 
 def split(text: str) -> list[str]:
-    """At the commas outside brackets."""
-    return [part.strip() for part in re.split(r",(?![^][]*\])", text)]
+    """At the commas outside brackets. Raises ValueError."""
+    commas = (found.start() for found in _BRACKETS_OR_COMMA.finditer(text) if found[0] == ",")
+    edges = pairwise(chain([-1], commas, [len(text)]))
+    parts = [text[start + 1 : end].strip() for start, end in islice(edges, MAX_NODES + 1)]
+    if len(parts) > MAX_NODES:
+        raise _too_many(text)
+    return parts
+
+
+def _too_many(text: str) -> ValueError:
+    return ValueError(f'"{text:.80}" passes the limit of {MAX_NODES:,} nodes')
 
 
 def _ranges(text: str) -> list[tuple[range, int]]:

@@ -12,12 +12,11 @@ from gpufleet.benchmarks import dependencies, sweep
 from gpufleet.benchmarks.demand import Demand, demand_of
 from gpufleet.benchmarks.place import Place
 from gpufleet.benchmarks.results import Outcome, Results
-from gpufleet.benchmarks.scenario import Entry, Repository, Scenario
+from gpufleet.benchmarks.scenario import MAX_RUNS, Entry, Repository, Scenario
 from gpufleet.benchmarks.workloads import workload_named
 from gpufleet.benchmarks.workloads.base import Command, Needs, Setting
 from gpufleet.errors import BadInput
 
-MAX_RUNS = 20_000
 _MAX_COMPLAINTS = 30
 
 Role = Literal["pre_test", "test", "post_test"]

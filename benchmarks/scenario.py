@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+MAX_RUNS = 20_000
+
 DependencyType = Literal["start_post_init", "start_post_comp", "end_post_comp"]
 
 

@@ -22,7 +22,10 @@ class Row(NamedTuple):
 
 
 def sample(
-    command: Sequence[str | Path], cwd: Path | None = None, env: Mapping[str, str] | None = None
+    command: Sequence[str | Path],
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    code: int = 0,
 ) -> Sample:
     """Wall time, and the peak resident memory of the largest process."""
     started = time.perf_counter()
@@ -31,7 +34,7 @@ def sample(
     )
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
+    if child.returncode != code:
         raise SystemExit(f"{command} exited with {child.returncode}")
     return Sample(time.perf_counter() - started, usage.ru_maxrss / 1024)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpufleet.benchmarks import dependencies
-from gpufleet.benchmarks.scenario import Entry, Scenario, Test
+from gpufleet.benchmarks.scenario import MAX_RUNS, Entry, Scenario, Test
 from gpufleet.benchmarks.schemas.scenario import (
     Entry2024,
     Entry2026,
@@ -53,6 +53,8 @@ class Library:
         )
 
     def scenario_in(self, document: Document, *, is_hook: bool = False) -> Scenario:
+        if isinstance(tests := document.data.get("Tests"), list | dict) and len(tests) > MAX_RUNS:
+            raise BadInput(f"{document.path}: its tests pass the limit of {MAX_RUNS:,} runs")
         file = validate(document, ScenarioFile)
         entries, elsewhere = [], []
         for id_, keys, written in entries_in(document):

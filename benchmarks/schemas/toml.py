@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.files import read_text
-from gpufleet.spec.document import MAX_DEPTH, Document, InvalidFile, KeyPath, Problem
+from gpufleet.spec.document import Document, InvalidFile, KeyPath, Problem
+from gpufleet.spec.yaml_size import MAX_DEPTH
 
 MAX_FILE_MIB = 8
 

@@ -175,6 +175,18 @@ def test_names_and_groups_choose_nodes(plan_of):
     assert replace(demand, count=9, picks=(), partition=None) == chosen(num_nodes=9)
 
 
+def test_too_many_tests_are_refused_before_any_is_checked(plan_of):
+    with pytest.raises(BadInput, match=r"^\S+: its tests pass the limit of 20,000 runs$"):
+        plan_of("[[Tests]]\n" * 20_001)
+
+
+def test_a_node_list_may_be_written_out_up_to_the_limit():
+    names = [f"n{number}" for number in range(100_001)]
+    assert hostlist.split(",".join(names[1:])) == names[1:]
+    with pytest.raises(ValueError, match="limit of 100,000 nodes"):
+        hostlist.split(",".join(names))
+
+
 def test_a_node_list_keeps_its_zeros():
     names = hostlist.expand(["node-[008-010,1],login", "r[1-2]n[1]"])
     assert names == ("node-008", "node-009", "node-010", "node-1", "login", "r1n1", "r2n1")

@@ -24,6 +24,8 @@ from tests.support.workspace import CATALOG
         (lambda: Run("a", stack="absent"), 'no run or fleet named "absent"'),
         (lambda: Run("a", machine="sim.t5"), 'did you mean "sim.t4"'),
         (lambda: Run("a").job(tasks=0), "use 1 or more"),
+        (lambda: Run("a").job(tasks=10**9), "limit of 1,024 nodes"),
+        (lambda: ncluster.make_job("a", num_tasks=10**9), "limit of 1,024 nodes"),
         (lambda: Run("a").job("../b"), "cannot name"),
         (lambda: Run("a").logdir, "has no task yet"),
         (lambda: ncluster.make_task("a/b"), "cannot name"),

@@ -166,6 +166,21 @@ def test_limits_on_size(read):
         read("#" * (2 << 20))
 
 
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (f"run: [&a {'x' * 10_000}{', *a' * 200}]", "2,000,000 characters"),
+        (f"run: [&a {{? {'x' * 10_000}: 1}}{', *a' * 200}]", "2,000,000 characters"),
+        (f"run: [&a {{{'k: 1, ' * 200}}}{', *a' * 200}]", "20,000 values"),
+        (f"run: [&e {{}}, &a {{<<: [{'*e, ' * 200}]}}{', *a' * 200}]", "20,000 values"),
+        (f"run: [{'1,' * 21_000} }} is never parsed", "20,000 values"),
+    ],
+    ids=["long text", "long key", "repeated keys", "merges", "written out"],
+)
+def test_every_way_to_grow_meets_a_limit(read, text, limit):
+    assert problems(read, text) == [(1, f"expands to more than the limit of {limit}")]
+
+
 def test_anchors_and_merges_work(read):
     job = read("run: x\nenv:\n  <<: [{A: first, B: first}, {B: second, C: second}]\n  A: own\n")
     assert job.env == {"A": "own", "B": "first", "C": "second"}

@@ -18,7 +18,7 @@ from gpufleet.ncluster.backend import Job, Task
 from gpufleet.ncluster.fleets import Fleets
 from gpufleet.ncluster.variables import is_set
 from gpufleet.parallel import each
-from gpufleet.tasks.job import open_tasks
+from gpufleet.tasks.job import open_tasks, task_names
 from gpufleet.tasks.logdir import Logdir
 from gpufleet.tasks.task import check_name
 
@@ -135,7 +135,7 @@ def make_job(
     if name.count(".") > 1:
         raise AssertionError(f'the job name "{name}" has more than one dot')
     name, run = name or _unnamed("job"), make_run(run_name)
-    names = [f"{rank}.{name}" for rank in range(num_tasks or 1)]
+    names = task_names(name, num_tasks or 1)
     run.jobs.append(job := Job(name, _make_tasks(name, names, run, install_script, kwargs)))
     return job
 

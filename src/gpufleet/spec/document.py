@@ -16,10 +16,9 @@ from ruamel.yaml.reader import ReaderError
 
 from gpufleet.errors import BadInput
 from gpufleet.files import read_text
+from gpufleet.spec.yaml_size import BoundedComposer, TooLarge, check_expanded_size
 
 MAX_FILE_MIB = 1
-MAX_VALUES = 20_000
-MAX_DEPTH = 32
 
 KeyPath = tuple[str | int, ...]
 
@@ -78,19 +77,19 @@ def parse_document(text: str, path: Path) -> Document:
 def compose(text: str, path: Path) -> Node | None:
     """The syntax tree, whose nodes know where in `text` they stand."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = BoundedComposer
     try:
         root: Node | None = yaml.compose(text)
+        if root is not None:
+            check_expanded_size(root)
     except MarkedYAMLError as error:
         raise InvalidFile(path, [_syntax_problem(error, text)]) from error
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InvalidFile(path, [Problem(line, "holds a control character")]) from error
-    except RecursionError as error:
-        raise InvalidFile(path, [Problem(1, _TOO_DEEP)]) from error
+    except TooLarge as error:
+        raise InvalidFile(path, [Problem(error.line, str(error))]) from error
     return root
-
-
-_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 def _syntax_problem(error: MarkedYAMLError, text: str) -> Problem:
@@ -114,29 +113,23 @@ def _syntax_problem(error: MarkedYAMLError, text: str) -> Problem:
 class _Flattener:
     def __init__(self, document: Document) -> None:
         self._document = document
-        self._values = 0
 
-    def convert(self, node: Node, keys: KeyPath, depth: int = 0) -> Any:
-        self._values += 1
-        if depth > MAX_DEPTH:
-            raise self._refusal(node, _TOO_DEEP)
-        if self._values > MAX_VALUES:
-            raise self._refusal(node, f"expands to more than the limit of {MAX_VALUES:,} values")
+    def convert(self, node: Node, keys: KeyPath) -> Any:
         if not str(node.tag).startswith("tag:yaml.org"):
-            self._complain(node, f'text that starts with "!" ({node.tag}) must be in quotes')
+            self._complain(node, f'text that starts with "!" ({node.tag!s:.80}) must be in quotes')
         if isinstance(node, ScalarNode):
             if str(node.tag).endswith(":null"):
                 return None
             return node.value if node.style else Unquoted(node.value)
         if isinstance(node, MappingNode):
-            return self._mapping(node, keys, depth + 1)
+            return self._mapping(node, keys)
         items = []
         for index, item in enumerate(node.value):
             self._document.lines[(*keys, index)] = item.start_mark.line + 1
-            items.append(self.convert(item, (*keys, index), depth + 1))
+            items.append(self.convert(item, (*keys, index)))
         return items
 
-    def _mapping(self, node: MappingNode, keys: KeyPath, depth: int) -> dict[str, Any]:
+    def _mapping(self, node: MappingNode, keys: KeyPath) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:
@@ -146,13 +139,14 @@ class _Flattener:
                 for source in [value] if isinstance(value, MappingNode) else value.value:
                     if not isinstance(source, MappingNode):
                         raise self._refusal(key, "<< takes a mapping, or a list of them")
-                    merged = self.convert(source, keys, depth) | merged
+                    for name, item in self.convert(source, keys).items():
+                        merged.setdefault(name, item)
             elif key.value in own:
                 first = self._document.line_of((*keys, key.value))
                 self._complain(key, f'"{key.value}" is repeated; it is first set on line {first}')
             else:
                 self._document.lines[(*keys, key.value)] = key.start_mark.line + 1
-                own[key.value] = self.convert(value, (*keys, key.value), depth)
+                own[key.value] = self.convert(value, (*keys, key.value))
         return merged | own
 
     def _complain(self, node: Node, message: str) -> None:

@@ -2,13 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpufleet.errors import BadInput
 from gpufleet.parallel import each
+from gpufleet.spec.fleet import MAX_NODES
 from gpufleet.tasks.command import Command, Result
 from gpufleet.tasks.files import LocalPath
 from gpufleet.tasks.logdir import Logdir
 from gpufleet.tasks.seat import Seat
 from gpufleet.tasks.site import Site
 from gpufleet.tasks.task import Task, check_name, stop_all
+
+
+def task_names(job: str, count: int) -> list[str]:
+    if count > MAX_NODES:
+        raise BadInput(f"{count:,} tasks pass the limit of {MAX_NODES:,} nodes in a fleet")
+    return [f"{rank}.{job}" for rank in range(count)]
 
 
 class Job:

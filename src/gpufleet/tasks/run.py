@@ -11,7 +11,7 @@ from gpufleet.spec.fleet import Fleet
 from gpufleet.tasks.borrowed_site import BorrowedSite
 from gpufleet.tasks.files import LocalPath
 from gpufleet.tasks.interrupts import unwinding_when_killed
-from gpufleet.tasks.job import Job, open_tasks
+from gpufleet.tasks.job import Job, open_tasks, task_names
 from gpufleet.tasks.logdir import Logdir
 from gpufleet.tasks.order import Order, fleet_from
 from gpufleet.tasks.own_site import OwnSite
@@ -79,7 +79,7 @@ class Run:
             raise BadInput(f"tasks is {tasks!r}; use 1 or more")
         if any(job.name == name for job in self.jobs):
             raise BadInput(f'{self.name} has a job named "{name}" already')
-        names = [f"{rank}.{name}.{self.name}" for rank in range(tasks)]
+        names = task_names(f"{name}.{self.name}", tasks)
         job = Job(name, open_tasks(self._site, names, self._logdir, restart=restart))
         self.jobs.append(job)
         if install:
