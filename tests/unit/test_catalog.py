@@ -168,6 +168,23 @@ def test_a_damaged_catalog_is_refused_by_line(text, message):
         parse_rows(text, "x")
 
 
+def one_row(delimiter, memory, price, spot):
+    header = "InstanceType AcceleratorName AcceleratorCount vCPUs Region AvailabilityZone"
+    rows = [f"{header} MemoryGiB Price SpotPrice", f"p4d A100 8 96 r z {memory} {price} {spot}"]
+    [row] = parse_rows("\n".join(rows).replace(" ", delimiter), "x")
+    return row.memory_gib, row.on_demand, row.spot
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ";", "|"])
+def test_the_other_numbers_tell_thousands_from_decimals(delimiter):
+    for cells in [("1,152", "32.773", "9.5"), ("1.152", "32,773", "9,5")]:
+        assert one_row(delimiter, *cells) == (1152, 32.773, 9.5)
+    assert one_row(delimiter, "1.152,0", "32,773", "0,950") == (1152, 32.773, 0.95)
+    for cells in [("1,152", "32", "9"), ("1.152", "32", "9"), ("1,152", "32.77", "9,5")]:
+        with pytest.raises(BadInput, match=r"x:2: .* two ways"):
+            one_row(delimiter, *cells)
+
+
 HOSTS = {
     "T4:1": lambda name, cpus, gib: name.rsplit("-", 1)[0] in N1 and cpus <= 48 and gib <= 312,
     "V100:2": lambda name, cpus, gib: name.rsplit("-", 1)[0] in N1 and cpus <= 24 and gib <= 156,

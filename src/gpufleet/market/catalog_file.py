@@ -1,16 +1,17 @@
 """Reads one `vms.csv` in SkyPilot's format, also after a spreadsheet has saved it."""
 
 import csv
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from gpufleet.errors import BadInput
 from gpufleet.files import read_text
+from gpufleet.market.catalog_numbers import decimal_mark_of, read_number
 from gpufleet.market.hardware import gcp_can_host_gpus
 
 MAX_CATALOG_MIB = 256
@@ -27,7 +28,6 @@ _COLUMNS = (
     "SpotPrice",
 )
 _OPTIONAL_COLUMNS = ("GpuInfo", "Capacity")
-_MISSING = frozenset(["", "-", "nan", "n/a", "#n/a", "na", "none", "null"])
 _LINES_ABOVE_HEADER = 20
 
 
@@ -59,7 +59,7 @@ def parse_rows(text: str, source: str, *, gpus_only: bool = False) -> list[Row]:
     names = (*_COLUMNS, *_OPTIONAL_COLUMNS)
     pick = itemgetter(*(header.index(n.lower()) if n.lower() in header else -1 for n in names))
     # Cells repeat thousands of times, so each distinct text is converted and stored once.
-    number = cache(partial(_number, decimal_comma=delimiter != ","))
+    number = cache(partial(read_number, decimal_mark=_decimal_mark(lines, delimiter)))
     lower, stripped, gpu_memory = cache(_lower), cache(str.strip), cache(_gpu_memory_gib)
     can_host_gpus = cache(lambda machine: gcp_can_host_gpus(_lower(machine)))
 
@@ -106,6 +106,13 @@ def _find_header(lines: list[str], source: str) -> tuple[int, str, list[str]]:
     raise BadInput(f"{source}:1: is not a catalog: no header names {', '.join(_COLUMNS)}")
 
 
+def _decimal_mark(lines: list[str], delimiter: str) -> Callable[[str], str | None]:
+    if delimiter == ",":  # the catalog's own format, in which a point is always decimal
+        return lambda separator: "." if separator == "." else None
+    rows = partial(csv.reader, lines, delimiter=delimiter, skipinitialspace=True)
+    return cache(lambda _: decimal_mark_of(chain.from_iterable(rows())))
+
+
 def _data_rows(
     reader: Iterator[list[str]], width: int, first_heading: str | None
 ) -> Iterator[list[str]]:
@@ -127,34 +134,6 @@ def _column_name(cell: str) -> str:
 
 def _lower(cell: str) -> str:
     return cell.strip().lower()
-
-
-def _number(cell: str, decimal_comma: bool) -> float | None:
-    try:
-        value = float(cell)
-    except ValueError:
-        return _spelled_number(cell, decimal_comma) if cell else None
-    return (value or None) if 0 <= value < math.inf else _spelled_number(cell, decimal_comma)
-
-
-def _spelled_number(cell: str, decimal_comma: bool) -> float | None:
-    """A number as a spreadsheet writes it."""
-    text = cell.strip().strip("$").strip()
-    if text.lower() in _MISSING:
-        return None
-    if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d+", text):
-        text = text.replace(",", "")
-    elif re.fullmatch(r"\d{1,3}(\.\d{3})+,\d+", text):
-        text = text.replace(".", "").replace(",", ".")
-    elif not decimal_comma and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(f'"{cell}" can be read two ways; use a decimal point and no separators')
-    try:
-        value = float(text.replace(",", "."))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise ValueError(f'"{cell}" is not a number of zero or more')
-    return value or None
 
 
 def _gpu_memory_gib(gpu_info: str) -> float | None:
