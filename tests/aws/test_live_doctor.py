@@ -20,6 +20,7 @@ def test_one_small_node_saves_a_checkpoint_and_ends_itself(workspace, cloud):
     assert [(c["subject"], c["verdict"]) for c in checks[-5:]] == [
         (f"aws {stage}", "ok") for stage in stages
     ]
+    assert "stopped billing" in checks[-2]["detail"]
     assert [(row["machine"], row["market"]) for row in cloud.ledger()] == [
         ("m6i.large", "on-demand")
     ]

@@ -13,8 +13,15 @@ def test_a_live_check_needs_a_rented_cloud_by_name(workspace, clouds):
 
 
 def test_a_node_that_keeps_running_fails_the_check(monkeypatch):
-    monkeypatch.setattr(rehearsal, "ranks_that_ended", lambda run: set())
+    monkeypatch.setattr(rehearsal, "endings", lambda run: {})
     monkeypatch.setattr(rehearsal, "SELF_END_SECONDS", 0.05)
     monkeypatch.setattr(rehearsal, "_POLL_SECONDS", 0.01)
     with pytest.raises(GpufleetError, match="still ran"):
         rehearsal._ended_itself(None, threading.Event())
+
+
+def test_a_stopped_node_is_never_said_to_have_stopped_billing():
+    assert rehearsal.judge_ending("aws", "gone", 9) == "left alone, it stopped billing within 9s"
+    assert "its disk bills until" in rehearsal.judge_ending("gcp", "stopped", 9)
+    with pytest.raises(GpufleetError, match="not terminated"):
+        rehearsal.judge_ending("aws", "stopped", 9)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from gpufleet.clouds import adapter_for
-from gpufleet.clouds.base import ENDED, has_ended
+from gpufleet.clouds.base import ENDED, MachineState, has_ended
 from gpufleet.control.agent_client import AgentClient
 from gpufleet.control.state import Run
 from gpufleet.errors import GpufleetError
@@ -29,13 +29,18 @@ def live_nodes(run: Run) -> list[Node]:
 
 
 def ranks_that_ended(run: Run) -> set[int]:
-    """By the cloud's word. Raises CloudError if it gives none."""
+    return set(endings(run))
+
+
+def endings(run: Run) -> dict[int, MachineState]:
+    """For each rank that has ended, by the cloud's word. Raises CloudError if it gives none."""
     if not run.inventory or not (nodes := live_nodes(run)):
-        return set()
+        return {}
     fleet, now = run.inventory, time.time()
     cloud = adapter_for(fleet.cloud, fleet.project)
     states = cloud.machine_states(fleet.region, [node.id for node in nodes])
-    return {n.rank for n in nodes if has_ended(states[n.id], fleet.cloud, now - n.created_at)}
+    ended = (n for n in nodes if has_ended(states[n.id], fleet.cloud, now - n.created_at))
+    return {node.rank: states[node.id] for node in ended}
 
 
 def meant_to_end(run: Run, stack: Stack, lost: Collection[int]) -> str | None:

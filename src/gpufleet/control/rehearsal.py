@@ -10,10 +10,10 @@ from threading import Event
 
 from gpufleet.checkpoint import Repository
 from gpufleet.clouds import CloudError
-from gpufleet.clouds.base import Check
+from gpufleet.clouds.base import Check, MachineState
 from gpufleet.control.controller import Controller
 from gpufleet.control.log_lines import ShowLines
-from gpufleet.control.recovery import ranks_that_ended
+from gpufleet.control.recovery import endings
 from gpufleet.control.state import Run, Step
 from gpufleet.errors import GpufleetError
 from gpufleet.progress import dollars, duration, step
@@ -101,8 +101,20 @@ def _ended_itself(run: Run, cancel: Event) -> str:
     with step("Waiting for the node to end itself"):
         while (waited := time.monotonic() - started) < SELF_END_SECONDS:
             with suppress(CloudError):
-                if ranks_that_ended(run):
-                    return f"left alone, it stopped billing within {duration(waited)}"
+                for state in endings(run).values():
+                    assert run.inventory
+                    return judge_ending(run.inventory.cloud, state, waited)
             if cancel.wait(_POLL_SECONDS):
                 raise GpufleetError("the wait was cancelled")
     raise GpufleetError(f"it still ran {duration(waited)} after its job had ended")
+
+
+def judge_ending(cloud: Cloud, state: MachineState, seconds: float) -> str:
+    if state != "stopped":
+        return f"left alone, it stopped billing within {duration(seconds)}"
+    stopped = f"left alone, it stopped within {duration(seconds)}"
+    if cloud != "gcp":  # where a shutdown from inside can do no more
+        raise GpufleetError(
+            f"{stopped}, but it was not terminated, so its disk would go on billing"
+        )
+    return f"{stopped}; on GCP its disk bills until the fleet is destroyed"
