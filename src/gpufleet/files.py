@@ -29,13 +29,23 @@ def read_text(path: Path, max_mib: int) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
     else:
-        encodings = [] if b"\0" in data else ["utf-8-sig", "cp1252"]
+        encodings = _unmarked_utf_16(data) if b"\0" in data else ["utf-8-sig", "cp1252"]
     for encoding in encodings:
         try:
             return data.decode(encoding)
         except UnicodeDecodeError:
             continue
     raise BadInput(f"{path}: is not text that gpufleet can read; save it as UTF-8")
+
+
+def _unmarked_utf_16(data: bytes) -> list[str]:
+    """Nearly any bytes decode as UTF-16, so only mostly Latin text with no NUL passes for it."""
+    halves = {"utf-16-le": data[1::2], "utf-16-be": data[::2]}
+    return [
+        encoding
+        for encoding, high in halves.items()
+        if high.count(0) > len(high) / 2 and "\0" not in data.decode(encoding, "replace")
+    ]
 
 
 @contextmanager

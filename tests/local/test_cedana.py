@@ -18,7 +18,7 @@ def read(tmp_path, monkeypatch):
 
     def read(text, clouds=()):
         (tmp_path / "jobs").mkdir(exist_ok=True)
-        (tmp_path / "jobs/job.yml").write_text(text)
+        (tmp_path / "jobs/job.yml").write_bytes(text if isinstance(text, bytes) else text.encode())
         return read_job(tmp_path / "jobs/job.yml", clouds)
 
     return read
@@ -83,6 +83,40 @@ def test_restored_task_takes_over_after_a_restore(read):
     assert run_script(job.run, job.work_dir).stdout == "first\n"
     assert run_script(job.run, job.work_dir, GPUFLEET_RESUME_FROM="x").stdout == "again\n"
     assert run_script(without.run, job.work_dir, GPUFLEET_RESUME_FROM="x").stdout == "first\n"
+
+
+ACCENTED = """\
+instance_specs:  # Zoë\u2019s
+  gpu: T4
+  max_price_usd_hour: 1.5
+work_dir: données
+setup:
+  run:
+    - |
+      cd données
+      echo "5 €" \\
+        > price
+task:
+  run:
+    - >
+      cat
+      price
+restored_task:
+  run: echo déjà vu
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["lf", "crlf"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_file_saved_on_windows_gives_the_same_job(read, tmp_path, caplog, encoding, newline):
+    (tmp_path / "données").mkdir()
+
+    job = read(ACCENTED.replace("\n", newline).encode(encoding))
+
+    assert job == read(ACCENTED)
+    assert (job.work_dir.name, job.fleet.max_usd_per_hour) == ("données", 1.5)
+    assert 'cd données\necho "5 €" \\\n  > price\n' in job.setup
+    assert "is ignored" not in caplog.text
 
 
 def test_keys_that_cedana_ignores_are_named(read, caplog):

@@ -111,6 +111,21 @@ def test_select_adds_to_the_file_and_moves_only_as_it_may(workspace):
     assert (len(after), before & after) == (3, set())
 
 
+def test_select_saves_a_file_from_windows_as_utf_8(workspace):
+    text = HAND_WRITTEN.replace("Ours", "Zoë pays 5 €").replace("left", "déjà")
+    text = text.replace("\n", "\r\n")
+    path = workspace.write("stacks/Pulumi.dev.yaml", text.encode("utf-16"))
+
+    assert workspace.json("select", "--stack", "dev")["changed"] is True
+    selected = path.read_bytes()
+    assert selected.startswith(text.encode())
+    assert workspace.shell("pulumi config get other:setting -s dev").stdout == "déjà  alone\n"
+
+    path.write_bytes(selected.decode().encode("cp1252"))
+    assert workspace.json("select", "--stack", "dev")["changed"] is False
+    assert path.read_bytes() == selected
+
+
 def test_up_and_down_harm_nothing_by_surprise(workspace, tmp_path):
     def folders():
         return sorted(folder.name.partition("-")[0] for folder in workspace.home.glob("local/*"))

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpufleet.errors import BadInput
 from gpufleet.files import write_atomically
+from gpufleet.fleet.recording import write_placement
 from gpufleet.spec.document import InvalidFile, parse_document
 from gpufleet.spec.stack_edit import with_placement, with_settings
 from gpufleet.spec.stack_file import read_stack_file
@@ -92,6 +94,61 @@ def test_any_layout_takes_any_series_of_placements(layout, newline, placements):
         config = original["config"] | {"gpufleet:placement": placement}
         assert parse_document(text, PATH).data == original | {"config": config, "salt": "v1:a=:b/+"}
         assert "# kept" in text
+
+
+PLACED = """\
+# Zoë pays 5 €
+config:
+  gpufleet:placement:
+    cloud: local
+    region: sim-east
+    zone: sim-east-a  # déjà vu
+    machine: small
+    market: spot
+    usd_per_hour: 0.5
+    image: old
+  gpufleet:fleet:
+    nodes: 2
+    # à la carte
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
+@pytest.mark.parametrize(
+    ("bom", "encoding"),
+    [
+        ("\ufeff", "utf-16-le"),
+        ("\ufeff", "utf-16-be"),
+        ("", "utf-16-le"),
+        ("", "utf-16-be"),
+        ("", "cp1252"),
+    ],
+)
+def test_a_file_in_another_encoding_is_saved_as_utf_8(tmp_path, bom, encoding, newline):
+    def saved(settings=None, **changes):
+        (path := tmp_path / PATH).write_bytes(
+            (bom + PLACED).replace("\n", newline).encode(encoding)
+        )
+        file = read_stack_file(path)
+        write_placement(file, file.placement.model_copy(update=changes), settings)
+        return path.read_bytes()
+
+    assert saved() == PLACED.replace("\n", newline).encode()
+    edited = PLACED.replace("east-a", "east-b").replace("image: old", "owner: Zoë") + "salt: x\n"
+    assert saved({"salt": "x"}, zone="sim-east-b", image=None, owner="Zoë") == (
+        edited.replace("\n", newline).encode()
+    )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"a: \0b\n", b"\0" * 64, PLACED.encode() + b"\0" * 4000, PLACED.encode("utf-32-le")],
+    ids=["stray", "blank", "torn", "utf-32"],
+)
+def test_zeros_alone_do_not_make_a_file_utf_16(tmp_path, data):
+    (path := tmp_path / PATH).write_bytes(data + b" " * (len(data) % 2))
+    with pytest.raises(BadInput, match="save it as UTF-8"):
+        read_stack_file(path)
 
 
 def test_misplaced_keys_are_explained(tmp_path):

@@ -21,6 +21,8 @@ _Entry = tuple[Node, Node]
 
 
 def with_placement(text: str, path: Path, placement: Mapping[str, Any]) -> str:
+    if _ends_lines_with_cr(text):
+        return with_placement(text.replace("\r", "\n"), path, placement).replace("\n", "\r")
     _, config = _entry(compose(text, path), "config") or (None, None)
     assert isinstance(config, MappingNode)
     edited = _apply(text, list(_placement_splices(text, config, placement)))
@@ -31,6 +33,8 @@ def with_placement(text: str, path: Path, placement: Mapping[str, Any]) -> str:
 
 def with_settings(text: str, path: Path, settings: Mapping[str, str]) -> str:
     """Adds the top-level settings that the file lacks, such as Pulumi's `encryptionsalt`."""
+    if _ends_lines_with_cr(text):
+        return with_settings(text.replace("\r", "\n"), path, settings).replace("\n", "\r")
     root = compose(text, path)
     assert isinstance(root, MappingNode)
     missing = {key: value for key, value in settings.items() if not _entry(root, key)}
@@ -38,6 +42,11 @@ def with_settings(text: str, path: Path, settings: Mapping[str, str]) -> str:
         return text
     edited = _apply(text, [_append(text, root, missing)])
     return _verified(edited, path, parse_document(text, path).data | missing)
+
+
+def _ends_lines_with_cr(text: str) -> bool:
+    """Splices find a line's end by its LF."""
+    return "\r" in text and "\n" not in text
 
 
 def _placement_splices(
