@@ -7,6 +7,8 @@ import signal
 import pytest
 
 from tests.support import awkward
+from tests.support.processes import is_dead, words_of
+from tests.support.terminal import Terminal
 from tests.support.workspace import REPOSITORY, wait_until
 
 pytestmark = pytest.mark.slow
@@ -155,8 +157,8 @@ def test_the_job_outlives_its_controller_and_is_reattached(workspace):
     assert_nothing_is_left(workspace)
 
 
-def test_a_detached_run_has_logs_and_a_tmux_and_can_be_replaced(workspace):
-    waiting_job(workspace)
+def test_a_detached_run_has_logs_and_a_tmux_can_be_replaced_and_outlives_its_terminal(workspace):
+    flag = waiting_job(workspace)
     first = workspace.json("run", "job.yaml", "--detach", "--output", "got")
     following = workspace.start("logs", "job", "--follow")
     following.wait_for("[1] waiting")
@@ -168,12 +170,22 @@ def test_a_detached_run_has_logs_and_a_tmux_and_can_be_replaced(workspace):
     wait_until(lambda: "waiting" in workspace.run(*tmux, "capture-pane", "-p").stdout)
     workspace.run(*tmux, "kill-server")
 
-    workspace.job(run="echo second")
-    done = workspace.gpufleet("run", "job.yaml", "--fresh")
+    second = 'until [ -e "$FLAG" ]; do sleep 0.05; done; echo second | tee out'
+    waiting_job(workspace, fleet={"clouds": ["local"]}, run=second)
+    terminal = Terminal(workspace, "gpufleet run job.yaml --fresh --detach --output later")
 
-    assert "job was cancelled" in done.stderr
+    assert "job was cancelled" in terminal.wait_for_success()
     assert following.finish() == 0
     assert (workspace.root / "got/1/out").exists()
+
+    controllers = [each for each in workspace.processes() if "attach" in words_of(each)]
+    assert controllers
+    assert terminal.jobs() == []
+    terminal.close()
+    flag.touch()
+    wait_until(lambda: all(map(is_dead, controllers)))
+
+    assert (workspace.root / "later/0/out").read_text() == "second\n"
     assert "waiting" in workspace.gpufleet("logs", first["run_id"]).stdout
     assert workspace.gpufleet("logs", "job").stdout == "[0] second\n"
     assert_nothing_is_left(workspace)

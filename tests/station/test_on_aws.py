@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from gpufleet.home import WEBHOOK_VARIABLE
 from gpufleet.parallel import in_background
 from tests.station import image
 from tests.station.stationed import SECRET, Stationed, two_users
 from tests.support.fixtures import cloud
 from tests.support.manual import typed
 from tests.support.recovery import assert_counted_to, history, node_ids
+from tests.support.webhook import listening
 from tests.support.workspace import wait_until
 from tests.testcloud.aws.cloud import DIALECT
 
@@ -50,9 +52,19 @@ def submit(users, cloud, stored):
     return lambda: Stationed(users[0], cloud, stored, FLEET, checkpoint=store)
 
 
-def test_a_job_is_recovered_and_ended_with_the_users_machine_shut(users, cloud, submit, stored):
+@pytest.fixture
+def webhook(cloud):
+    with listening(cloud.network.listen()) as server:
+        yield server
+
+
+def test_a_job_is_recovered_and_ended_with_the_users_machine_shut(
+    users, cloud, submit, stored, webhook
+):
     ann, bob = users
+    ann.env[WEBHOOK_VARIABLE] = webhook.url
     station = submit()
+    del ann.env[WEBHOOK_VARIABLE]  # so that only the station can post to it
     assert "job.controller: 1 node of " in station.said
     station.wait_for("the checkpoint of step 2 is saved")
 
@@ -73,7 +85,10 @@ def test_a_job_is_recovered_and_ended_with_the_users_machine_shut(users, cloud, 
     assert [row["market"] for row in (own, *nodes)] == ["on-demand", "spot", "spot"]
     assert all(node["ended"] < own["ended"] for node in nodes)
     assert not [key for key, data in stored().items() if SECRET.encode() in data]
+    assert not [key for key, data in stored().items() if webhook.url.encode() in data]
     report = ann.json(*typed("attach job"))
+    told = [(news["event"], news["run_id"]) for news in webhook.heard if news["event"] != "moved"]
+    assert told == [("finished", report["run_id"])]
     assert history(report) == [(None, "preempted"), (2, "succeeded")]
     assert report["output"] == str(ann.root / "results")
     assert_counted_to(6, ann.root / "results", nodes=1)

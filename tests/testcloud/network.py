@@ -1,14 +1,18 @@
 """A network namespace with no route out, in which commands, fake APIs and nodes meet."""
 
 import contextlib
+import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 # What nodes see as the source of commands, and where they find the fake APIs.
 OPERATOR_IP = "198.51.100.1"
+_CLONE_NEWNET = 0x40000000
 
 
 class Network:
@@ -27,6 +31,16 @@ class Network:
         self.path = Path(f"/proc/{self._keeper.pid}/ns/net")
         self.prefix = ["nsenter", f"--net={self.path}", "--"]
 
+    def listen(self):
+        """A socket for a server in the test's own process, which nodes can reach."""
+
+        def open_inside():
+            enter(self.path)
+            return socket.create_server((OPERATOR_IP, 0))
+
+        with ThreadPoolExecutor(1) as thread:  # a socket stays where it was made
+            return thread.submit(open_inside).result()
+
     def close(self):
         self._keeper.communicate()
 
@@ -35,6 +49,13 @@ class Network:
 
     def __exit__(self, *exception):
         self.close()
+
+
+def enter(path):
+    """Moves the calling thread, and no other, into that network namespace."""
+    with path.open() as network:
+        if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), f"cannot enter {path}")
 
 
 def namespace_of(pid):

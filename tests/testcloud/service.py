@@ -4,7 +4,6 @@ Loading a cloud's models takes seconds. A template process does that once, and e
 fork of it, so every test still gets a cloud that nobody has used.
 """
 
-import ctypes
 import gc
 import importlib
 import multiprocessing
@@ -19,8 +18,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
+from tests.testcloud.network import enter
+
 REPOSITORY = Path(__file__).parents[2]
-_CLONE_NEWNET = 0x40000000
 _forking = threading.Lock()
 _templates = {}
 
@@ -101,9 +101,7 @@ def _move_in(network_path, log, env):
     with log.open("ab") as output:
         os.dup2(output.fileno(), sys.stdout.fileno())
         os.dup2(output.fileno(), sys.stderr.fileno())
-    with network_path.open() as network:
-        if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), _CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), f"cannot enter {network_path}")
+    enter(network_path)
     os.environ.clear()
     os.environ.update(env)
 
