@@ -15,6 +15,7 @@ from tests.support.manual import PAGES, all_blocks, blocks, example, line, lines
 from tests.support.workspace import REPOSITORY
 
 READERS = {"example": example, "line": line, "typed": line}
+RUN, READ = {"sh", "console", "python"}, {"yaml", "json", "toml", "text"}
 
 
 def commands(page):
@@ -62,7 +63,17 @@ def test_every_command_and_program_is_taken_by_some_test():
     ours = {text for text in shown if re.match("(gpufleet|pyinfra|pulumi|ray) ", text)}
 
     assert ours - set(lines_of("\n".join(taken))) == set()
-    assert set(all_blocks("python")) - set(taken) == set()
+    assert {*all_blocks("python"), *all_blocks("console")} - set(taken) == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_is_in_a_form_that_these_tests_pass_over(page):
+    fences = re.findall(r"(?m)^[ \t>]*(?:```|~~~).*", page.read_text())
+    assert set(fences[::2]) <= {f"```{language}" for language in RUN | READ}
+    assert set(fences[1::2]) <= {"```"}
+    for language in {"sh", *READ}:
+        assert not re.findall(r"(?m)^\s*\$ .*", "".join(blocks(page, language))), "use `console`"
+    assert not re.findall(r"(?m)^\s*gpufleet .*", "".join(blocks(page, "text"))), "use `sh`"
 
 
 def test_the_job_and_stack_files_fit_their_schemas():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from gpufleet.resiliency.expressions import evaluate
 from gpufleet.resiliency.header import read_header
 from tests.resiliency.support import HEADER, parsed, printed, refusal
+from tests.support.manual import example
 
 
 def test_a_header_gives_types_defaults_and_the_variables_behind_them():
@@ -128,3 +129,10 @@ def test_the_installed_ray_gives_every_type_and_default_and_accepts_them_back(wo
     own = json.loads(workspace.run(sys.executable, "-c", _ASK_RAY, stdin=json.dumps(listed)).stdout)
     assert len(own) > 10
     assert own == {name: listed[name] for name in own}
+
+
+@pytest.mark.slow
+def test_the_manuals_listing_is_what_the_installed_ray_gives(workspace, network):
+    command, _, shown = example("console", "gpufleet ray settings").partition("\n")
+
+    assert workspace.run("bash", "-ec", command.removeprefix("$ ")).stdout == shown
