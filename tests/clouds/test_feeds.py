@@ -64,6 +64,12 @@ def test_a_torn_cache_file_is_a_miss():
     assert gather([feed("a", lambda: 3, fresh_seconds=3600)]).values == {("prices", "a"): 3}
 
 
+def test_an_answer_of_another_format_is_a_miss(monkeypatch):
+    gather([feed("a", lambda: 1, fresh_seconds=3600)])
+    monkeypatch.setattr("gpufleet.clouds.feeds.CACHE_FORMAT", 2)
+    assert gather([feed("a", lambda: 3, fresh_seconds=3600)]).values == {("prices", "a"): 3}
+
+
 def test_places_that_are_left_out_are_neither_awaited_nor_named(never):
     places = Feed("regions", "", None, lambda: ["a"], fresh_seconds=3600)
     answers = gather([feed("a", lambda: 1), feed("b", broken), feed("c", never)], places=places)

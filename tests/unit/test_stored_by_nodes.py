@@ -8,6 +8,7 @@ import pytest
 from gpufleet.agent.imaging.criu import ImagingFailed
 from gpufleet.agent.imaging.image import Image
 from gpufleet.agent.keepsakes import Keepsakes
+from gpufleet.agent.name_lists import read_names
 from gpufleet.checkpoint import entries
 from gpufleet.checkpoint.errors import NewerFormat
 from gpufleet.checkpoint.log import Log
@@ -51,6 +52,13 @@ def test_a_state_that_cannot_be_read_is_refused(tmp_path, data, why):
     FolderStore(tmp_path).put(STATE, data)
     with pytest.raises(GpufleetError, match=f"{STATE} .*{why}"):
         keepsakes_in(tmp_path).read_state()
+
+
+def test_a_list_of_a_jobs_files_opens_and_a_newer_one_is_refused(tmp_path):
+    assert read_names(FIXTURES / "names-1.json") == ["train.py", "data/é.txt"]
+    (newer := tmp_path / "synced.json").write_text('{"format": 2}')
+    with pytest.raises(GpufleetError, match="newer gpufleet; upgrade"):
+        read_names(newer)
 
 
 def test_a_process_image_opens_and_a_newer_one_is_refused(tmp_path):

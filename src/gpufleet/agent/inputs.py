@@ -9,7 +9,8 @@ from pathlib import Path
 
 from gpufleet.agent import workspace
 from gpufleet.agent.assignment import Assignment, Input
-from gpufleet.agent.layout import input_path, write_json
+from gpufleet.agent.layout import input_path
+from gpufleet.agent.name_lists import write_names
 from gpufleet.errors import GpufleetError
 from gpufleet.files import remove
 from gpufleet.parallel import each
@@ -25,7 +26,7 @@ def bring(work: Assignment, say: Callable[[str], None]) -> None:
     each(lambda item: _fetch(item, work, say), [item for item in inputs if not item.is_sent])
     for link in workspace.input_links(work.job):  # an earlier run's
         link.unlink()
-    write_json(work.job.inputs, [item.name for item in inputs])
+    write_names(work.job.inputs, [item.name for item in inputs])
     for item in inputs:
         link = work.job.work / item.name
         link.parent.mkdir(parents=True, exist_ok=True)

@@ -12,18 +12,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from gpufleet.agent.layout import INPUTS, JobFolder, read_json, write_json
+from gpufleet.agent.layout import INPUTS, JobFolder
+from gpufleet.agent.name_lists import read_names, write_names
 from gpufleet.files import remove
 
 
 def receive_code(job: JobFolder, snapshot: IO[bytes], outputs: Sequence[str]) -> None:
     """Makes the work folder match the snapshot, keeping what `setup` put there."""
     job.work.mkdir(parents=True, exist_ok=True)
-    for name in read_json(job.synced, []):
+    for name in read_names(job.synced):
         path = job.work / name
         if not path.is_dir() or path.is_symlink():
             remove(path)
-    spared = set(read_json(job.made_by_setup, []))
+    spared = set(read_names(job.made_by_setup))
     for path in output_files(job.work, outputs):  # an earlier run's must not pass for this one's
         if str(path.relative_to(job.work)) not in spared:
             path.unlink()
@@ -33,13 +34,13 @@ def receive_code(job: JobFolder, snapshot: IO[bytes], outputs: Sequence[str]) ->
         for member in archive:
             _extract(archive, member, job.work / member.name)
             names.append(member.name)
-    write_json(job.synced, names)
+    write_names(job.synced, names)
 
 
 def note_what_setup_made(job: JobFolder, outputs: Sequence[str]) -> None:
     """The next run skips `setup`, so it needs these even where they count as outputs."""
     files = output_files(job.work, outputs)
-    write_json(job.made_by_setup, [str(path.relative_to(job.work)) for path in files])
+    write_names(job.made_by_setup, [str(path.relative_to(job.work)) for path in files])
 
 
 def setup_fingerprint(job: JobFolder, script: str, env: Mapping[str, str]) -> str:
@@ -47,7 +48,7 @@ def setup_fingerprint(job: JobFolder, script: str, env: Mapping[str, str]) -> st
     words = set(re.findall(r"\w+", script))
     paths = {os.path.normpath(word) for word in re.split(r"[\s\"'=;&|<>()]+", script) if word}
     digest = hashlib.sha256(json.dumps([script, {k: env[k] for k in env if k in words}]).encode())
-    for name in read_json(job.synced, []):
+    for name in read_names(job.synced):
         named = name in paths or (" " in name and name in script)
         # `pip install .` names no file, yet reads these.
         if (named or name in _PROJECT_FILES) and (job.work / name).is_file():
@@ -65,7 +66,7 @@ def setup_fingerprint(job: JobFolder, script: str, env: Mapping[str, str]) -> st
 
 
 def input_links(job: JobFolder) -> list[Path]:
-    links = (job.work / name for name in read_json(job.inputs, []))
+    links = (job.work / name for name in read_names(job.inputs))
     return [link for link in links if _links_to_an_input(link)]
 
 

@@ -17,6 +17,8 @@ from gpufleet.parallel import in_background
 from gpufleet.progress import duration
 
 TIMEOUT_SECONDS = 15
+CACHE_FORMAT = 1
+"""Part of every key, so that an answer in another shape is only a miss."""
 
 
 @dataclass(frozen=True)
@@ -129,5 +131,5 @@ def _remember(feed: Feed, value: Any) -> None:
 
 
 def _path(feed: Feed) -> Path:
-    name = json.dumps([feed.source, feed.where, feed.question], sort_keys=True)
+    name = json.dumps([CACHE_FORMAT, feed.source, feed.where, feed.question], sort_keys=True)
     return home() / "signals" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
