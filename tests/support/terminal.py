@@ -9,7 +9,13 @@ from contextlib import suppress
 
 from tests.support.workspace import shows_a_crash, wait_until
 
-_LOG_IN = "import os, sys; os.login_tty(0); os.execvp(sys.argv[1], sys.argv[1:])"
+# Under nohup, the shell would inherit an ignored hang-up.
+_LOG_IN = """
+import os, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+os.login_tty(0)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 _PROMPT = "back at the prompt with "
 
 
