@@ -101,8 +101,7 @@ def _ended_itself(run: Run, cancel: Event) -> str:
     with step("Waiting for the node to end itself"):
         while (waited := time.monotonic() - started) < SELF_END_SECONDS:
             with suppress(CloudError):
-                for state in endings(run).values():
-                    assert run.inventory
+                if (state := endings(run).get(0)) and run.inventory:
                     return judge_ending(run.inventory.cloud, state, waited)
             if cancel.wait(_POLL_SECONDS):
                 raise GpufleetError("the wait was cancelled")
@@ -113,8 +112,6 @@ def judge_ending(cloud: Cloud, state: MachineState, seconds: float) -> str:
     if state != "stopped":
         return f"left alone, it stopped billing within {duration(seconds)}"
     stopped = f"left alone, it stopped within {duration(seconds)}"
-    if cloud != "gcp":  # where a shutdown from inside can do no more
-        raise GpufleetError(
-            f"{stopped}, but it was not terminated, so its disk would go on billing"
-        )
-    return f"{stopped}; on GCP its disk bills until the fleet is destroyed"
+    if cloud == "gcp":  # where a shutdown from inside can do no more
+        return f"{stopped}; on GCP its disk bills until the fleet is destroyed"
+    raise GpufleetError(f"{stopped}, but it was not terminated, so its disk would go on billing")
