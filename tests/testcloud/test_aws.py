@@ -27,6 +27,7 @@ pytestmark = [
 REGION = "us-east-2"
 IMAGE = "/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id"
 SPOT = {"MarketType": "spot"}
+AT_ONCE = {"boot": 0, "termination": 0}
 USER_DATA = """#cloud-config
 write_files:
   - {path: /etc/testcloud-greeting, content: hello, permissions: 0640}
@@ -39,6 +40,7 @@ class Site:
 
     def __init__(self, cloud):
         self.cloud = cloud
+        cloud.set_times(**AT_ONCE)
         self.ec2 = ec2 = cloud.client("ec2", REGION)
         self.key = cloud.folder / "key"
         subprocess.run(["ssh-keygen", "-qN", "", "-t", "ed25519", "-f", self.key], check=True)
@@ -206,6 +208,55 @@ def test_preemption_kills_the_node(site):
     assert not node.alive
     assert site.cloud.leftovers() == before
     assert f"{REGION} subnet {site.subnet}" in before
+
+
+@pytest.fixture
+def slow_site(site):
+    yield site
+    site.cloud.set_times(**AT_ONCE)
+    site.cloud.reset_account()
+
+
+def test_a_booting_instance_is_pending_and_out_of_reach(slow_site):
+    site, cloud = slow_site, slow_site.cloud
+    cloud.set_times(boot=600)
+    late = site.launch()
+    cloud.set_times(boot=0.5)
+    soon = site.launch()
+
+    assert late["State"] == {"Code": 0, "Name": "pending"}
+    assert "timed out" in site.ssh(late["PublicIpAddress"], "true", "-oConnectTimeout=1").stderr
+    wait_until(lambda: cloud.state(soon["InstanceId"]) == "running")
+    assert site.ssh(soon["PublicIpAddress"], "true").returncode == 0
+
+
+@pytest.mark.parametrize("preempted", [False, True])
+def test_an_ending_instance_holds_its_places_but_no_quota(slow_site, preempted):
+    site, cloud, ec2 = slow_site, slow_site.cloud, slow_site.ec2
+    vpc = ec2.describe_subnets(SubnetIds=[site.subnet])["Subnets"][0]["VpcId"]
+    name = f"ending-{preempted}"
+    block = {"CidrBlock": f"10.0.{2 + preempted}.0/24", "AvailabilityZoneId": "use2-az1"}
+    subnet = ec2.create_subnet(VpcId=vpc, **block)["Subnet"]["SubnetId"]
+    group = ec2.create_security_group(GroupName=name, Description="g", VpcId=vpc)["GroupId"]
+    ec2.create_placement_group(GroupName=name, Strategy="cluster")
+    cloud.set_quota(REGION, "L-B5D1601B", 4)
+    cloud.set_times(termination=600)
+    spot = {"InstanceType": "inf1.xlarge", "InstanceMarketOptions": SPOT}
+    nics = [site.nic(SubnetId=subnet, Groups=[group])]
+    before = cloud.leftovers()
+    ids = [site.launch(NetworkInterfaces=nics, Placement={"GroupName": name}, **spot)["InstanceId"]]
+    node = cloud.node(ids[0])
+
+    cloud.preempt(ids[0]) if preempted else ec2.terminate_instances(InstanceIds=ids)
+
+    assert (cloud.state(ids[0]), node.alive, cloud.leftovers()) == ("shutting-down", False, before)
+    assert refusal(ec2.delete_placement_group, GroupName=name) == "InvalidPlacementGroup.InUse"
+    assert refusal(ec2.delete_security_group, GroupId=group) == "DependencyViolation"
+    assert refusal(ec2.delete_subnet, SubnetId=subnet) == "DependencyViolation"
+    assert refusal(ec2.start_instances, InstanceIds=ids) == "IncorrectInstanceState"
+    cloud.set_times(termination=0.1)
+    cloud.preempt(second := site.launch(**spot)["InstanceId"])
+    wait_until(lambda: cloud.state(second) == "terminated")
 
 
 def test_faults_strike_only_where_ordered(site):

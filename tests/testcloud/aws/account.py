@@ -7,6 +7,8 @@ from moto.efs.models import efs_backends
 from moto.iam.models import iam_backends
 from moto.s3.models import s3_backends
 
+from tests.testcloud.aws.lifecycle import ENDED
+
 
 def _used(backends):
     return list(backends[DEFAULT_ACCOUNT_ID].values())
@@ -44,11 +46,21 @@ def mount_targets():
     return [target for efs in _used(efs_backends) for target in efs.mount_targets_by_id.values()]
 
 
+def _ending(ec2):
+    """The disks and interfaces that will go with the instances that are shutting down."""
+    for each in ec2.all_instances():
+        if each.state == "shutting-down":
+            disks = each.block_device_mapping.values()
+            yield from (disk.volume_id for disk in disks if disk.delete_on_termination)
+            yield from (nic.id for nic in each.nics.values() if nic.delete_on_termination)
+
+
 def _ec2_leftovers(ec2):
+    ending = set(_ending(ec2))
     return {
-        "instance": [i.id for i in ec2.all_instances() if i.state != "terminated"],
-        "volume": ec2.volumes,
-        "network-interface": ec2.enis,
+        "instance": [i.id for i in ec2.all_instances() if i.state not in ENDED],
+        "volume": ec2.volumes.keys() - ending,
+        "network-interface": ec2.enis.keys() - ending,
         "elastic-ip": [address.allocation_id for address in ec2.addresses],
         "vpc": [vpc.id for vpc in ec2.vpcs.values() if not vpc.is_default],
         "subnet": [subnet.id for subnet in ec2.describe_subnets() if not subnet.default_for_az],

@@ -112,11 +112,19 @@ class AwsTestCloud:
         return self._service.call("actions")
 
     def machines(self):
-        """The ids of the instances that have not been terminated, in all regions."""
+        """The ids of the instances that are neither shutting down nor terminated, anywhere."""
         return self._service.call("machines")
 
+    def state(self, instance_id):
+        """As EC2 names it, such as "shutting-down"."""
+        return self._service.call("state", instance_id)
+
+    def set_times(self, **seconds):
+        """Set fields of `Times`, for the machines that boot or end from now on."""
+        self._service.call("set_times", seconds)
+
     def leftovers(self):
-        """Whatever exists that a new account lacks, as "region kind id"."""
+        """Whatever a new account lacks and is not on its way out, as "region kind id"."""
         return self._service.call("leftovers")
 
     def node(self, instance_id):

@@ -5,26 +5,18 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from tests.testcloud.aws.launch import Launch, position
 from tests.testcloud.aws.layer import Refused
-
-
-def terminate(instance):
-    if instance.state == "terminated":
-        return
-    ec2 = instance.ec2_backend
-    for address in ec2.addresses:
-        if address.eni in instance.nics.values():
-            ec2.disassociate_address(address=address.public_ip)
-    instance.terminate()
+from tests.testcloud.aws.lifecycle import ENDED
 
 
 class Instances:
-    def __init__(self, faults, groups, market, quotas, capacity, replies):
+    def __init__(self, faults, groups, market, quotas, capacity, replies, lifecycle):
         self._faults = faults
         self._groups = groups
         self._market = market
         self._quotas = quotas
         self._capacity = capacity
         self._replies = replies
+        self._lifecycle = lifecycle
         self._reservations = {}  # by client token: a repeated request launches nothing
 
     def ec2_run_instances(self, call):
@@ -48,6 +40,7 @@ class Instances:
         reservation = self._reservations[token] = call.ask_moto().result
         for instance in reservation.instances:
             _complete(instance, launch)
+            self._lifecycle.boot(instance)
         return ActionResult(reservation)
 
     def _check_room(self, call, launch):
@@ -82,7 +75,7 @@ class Instances:
         changes = []
         for instance in [call.ec2.get_instance(i) for i in call.params["InstanceIds"]]:
             previous = {"Code": instance.state_code, "Name": instance.state}
-            terminate(instance)
+            self._lifecycle.terminate(instance)
             current = instance.instance_state
             changes.append(
                 {"InstanceId": instance.id, "PreviousState": previous, "CurrentState": current}
@@ -92,6 +85,12 @@ class Instances:
     def ec2_stop_instances(self, call):
         for instance_id in call.params["InstanceIds"]:
             _refuse_for_spot(call.ec2.get_instance(instance_id), "be stopped")
+            _refuse_if_ended(call.ec2.get_instance(instance_id))
+        return call.ask_moto()
+
+    def ec2_start_instances(self, call):
+        for instance_id in call.params["InstanceIds"]:
+            _refuse_if_ended(call.ec2.get_instance(instance_id))
         return call.ask_moto()
 
     def ec2_modify_instance_attribute(self, call):
@@ -145,6 +144,11 @@ def _complete(instance, launch):
 def _refuse_for_spot(instance, what):
     if instance.lifecycle == "spot":
         raise Refused("UnsupportedOperation", f"The spot instance {instance.id} cannot {what}.")
+
+
+def _refuse_if_ended(instance):
+    if instance.state in ENDED:
+        raise Refused("IncorrectInstanceState", f"The instance {instance.id} is {instance.state}.")
 
 
 def _spot_requests(call):

@@ -11,6 +11,7 @@ from moto.core.types import Base64EncodedString
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from tests.testcloud.aws import account, prices
+from tests.testcloud.aws.lifecycle import ENDED
 from tests.testcloud.billing import Meters
 from tests.testcloud.nodes import power
 from tests.testcloud.nodes.firewall import Allow
@@ -37,14 +38,14 @@ class Machines:
 
     def reconcile(self):
         self.read_meters()
-        instances = {i.id: i for i in account.instances() if i.state == "running"}
+        instances = {i.id: i for i in account.instances() if i.state in ("pending", "running")}
         for instance_id in self._running.keys() - instances.keys():
             self._guests.dismiss(instance_id)
             self._stopped[instance_id] = self._running.pop(instance_id)
             if account.instance(instance_id).state == "stopped":
                 power.switch_off(self._stopped[instance_id])
         for instance_id in list(self._stopped):
-            if account.instance(instance_id).state == "terminated":
+            if account.instance(instance_id).state in ENDED:
                 self._stopped.pop(instance_id).stop()
         self._shares.export(
             {(t.vpc_id, t.ip_address): t.file_system_id for t in account.mount_targets()}
@@ -62,6 +63,8 @@ class Machines:
             machine.set_public_ip(instance.public_ip if _has_internet_route(instance) else None)
             if self.routed:
                 machine.route_outwards()
+            if instance.state == "pending":
+                continue  # its firewall is still shut, so nothing reaches its sshd
             machine.set_firewall(
                 _allowed([r for group in groups for r in group.ingress_rules], instances.values()),
                 _allowed([r for group in groups for r in group.egress_rules], instances.values()),

@@ -22,7 +22,7 @@ def hourly(volumes_folder):
             if volume.volume_type == "io1":
                 month += volume.iops * IO1_IOPS_MONTH
             prices["disks", volume.id] = month / HOURS_PER_MONTH
-        automatic = [i.public_ip for i in ec2.all_instances() if i.state == "running"]
+        automatic = [i.public_ip for i in ec2.all_instances() if i.state in ("pending", "running")]
         for address in filter(None, [*automatic, *(a.public_ip for a in ec2.addresses)]):
             prices["addresses", address] = ADDRESS_HOUR
         for gateway in ec2.nat_gateways.values():

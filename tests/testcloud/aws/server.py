@@ -3,20 +3,20 @@
 import json
 import logging
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from moto.backends import get_backend
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.core.routing import get_service_router
-from moto.ec2.models.instances import StateReason
 from moto.moto_api._internal import mock_random
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from tests.testcloud.aws import account, corrections, layer, metadata
+from tests.testcloud.aws import account, corrections, layer, lifecycle, metadata
 from tests.testcloud.aws.faults import Faults, LaunchRefusal
 from tests.testcloud.aws.images import Images
-from tests.testcloud.aws.instances import Instances, terminate
+from tests.testcloud.aws.instances import Instances
 from tests.testcloud.aws.machines import Machines
 from tests.testcloud.aws.market import Market
 from tests.testcloud.aws.placement import PlacementGroups
@@ -47,6 +47,7 @@ class Server:
         self._groups = PlacementGroups()
         self._guests = Guests(metadata.answer, self._act)
         self._machines = Machines(folder, self._guests)
+        self._lifecycle = lifecycle.Lifecycle(self._lock, self._machines.reconcile)
         self._market = Market()
         self._quotas = Quotas()
         self._capacity = Reservations()
@@ -60,6 +61,7 @@ class Server:
                 self._quotas,
                 self._capacity,
                 self._replies,
+                self._lifecycle,
             ),
             self._market,
             self._quotas,
@@ -110,7 +112,14 @@ class Server:
 
     def machines(self):
         with self._lock:
-            return sorted(i.id for i in account.instances() if i.state != "terminated")
+            return sorted(i.id for i in account.instances() if i.state not in lifecycle.ENDED)
+
+    def state(self, instance_id):
+        with self._lock:
+            return account.instance(instance_id).state
+
+    def set_times(self, seconds):
+        self._lifecycle.times = replace(self._lifecycle.times, **seconds)
 
     def leftovers(self):
         with self._lock:
@@ -122,32 +131,27 @@ class Server:
 
     def preempt(self, instance_id):
         with self._lock:
-            instance = account.instance(instance_id)
-            terminate(instance)
-            code = "Server.SpotInstanceTermination"
-            instance.state_reason = StateReason(f"{code}: Spot instance termination", code)
-            instance._reason = "Service initiated"
+            self._lifecycle.terminate(account.instance(instance_id), lifecycle.BY_EC2)
             self._machines.reconcile()
 
     def purge_spot_requests(self):
         with self._lock:
             for instance in account.instances():
-                instance.request_is_purged = instance.state == "terminated"
+                instance.request_is_purged = instance.state in lifecycle.ENDED
 
     def shut_down(self, instance_id):
         with self._lock:
             instance = account.instance(instance_id)
             if instance.instance_initiated_shutdown_behavior == "terminate":
-                terminate(instance)
+                self._lifecycle.terminate(instance, lifecycle.BY_ITSELF)
             else:
                 instance.stop()
-            code = "Client.InstanceInitiatedShutdown"
-            instance.state_reason = StateReason(f"{code}: Instance initiated shutdown", code)
+                lifecycle.explain(instance, lifecycle.BY_ITSELF)
             self._machines.reconcile()
 
     def _act(self, what, instance_id):
         with self._lock:
-            if account.instance(instance_id).state == "running":
+            if account.instance(instance_id).state in ("pending", "running"):
                 getattr(self, what)(instance_id)
 
     def guests(self, method, *arguments):
