@@ -1,27 +1,58 @@
 """`doctor --live`, from the question to the empty account."""
 
+import json
+
 import pytest
 
-from tests.support.workspace import CATALOG
+from tests.support.live_doctor import PAIR, SPOT, assert_anonymous, live, play_the_timer
 
 pytestmark = [pytest.mark.slow, pytest.mark.aws]
 
-LIVE = ("doctor", "--live", "--cloud", "aws", "--catalog", CATALOG)
+# Its first check crashes and its second raises, each with the library path that it was given.
+TORCH = """
+import os, sys
+print("loading from", os.environ["LD_LIBRARY_PATH"], "for", __file__, flush=True)
+if sys.argv[1] == "convolution":
+    os.kill(os.getpid(), 9)
+raise OSError("no route to 10.1.2.3")
+"""
+IMAGE = f"""
+echo export LD_LIBRARY_PATH=/usr/local/cuda/lib64:/opt/amazon/efa/lib > /etc/profile.d/dlami.sh
+printf '[global]\\nno-index = true\\nfind-links = /opt\\n' > /etc/pip.conf
+python3 - <<'END'
+import zipfile
+with zipfile.ZipFile("/opt/torch-1-py3-none-any.whl", "w") as wheel:
+    wheel.writestr("torch.py", {TORCH!r})
+    wheel.writestr("torch-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: torch\\nVersion: 1")
+    wheel.writestr("torch-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true")
+    wheel.writestr("torch-1.dist-info/RECORD", "")
+END
+"""
 
 
-def test_one_small_node_saves_a_checkpoint_and_ends_itself(workspace, cloud):
+def test_all_is_tried_and_a_broken_torch_is_reported(workspace, cloud):
     cloud.enable_regions(["us-east-1", "us-east-2"])
-    assert "declined; nothing was created" in workspace.gpufleet(*LIVE, stdin="n\n", code=1).stderr
+    cloud.bake_into_images(IMAGE)
+    declined = workspace.gpufleet(*live("aws"), stdin="n\n", code=1).stderr
+    assert "declined; nothing was created" in declined
     assert cloud.ledger() == []
 
-    checks = workspace.json(*LIVE, "--yes")
+    running = workspace.start(*live("aws"), "--gpu", "--yes", "--json")
+    play_the_timer(running, cloud)
 
-    stages = ["launch", "deploy", "checkpoint", "self-termination", "destroy"]
-    assert [(c["subject"], c["verdict"]) for c in checks[-5:]] == [
-        (f"aws {stage}", "ok") for stage in stages
-    ]
-    assert "stopped billing" in checks[-2]["detail"]
-    assert [(row["machine"], row["market"]) for row in cloud.ledger()] == [
-        ("m6i.large", "on-demand")
-    ]
+    assert running.finish() == 1, running.stderr
+    checks = {c["subject"][4:]: c for c in json.loads(running.stdout) if c["subject"][:4] == "aws "}
+    passed = [*PAIR, "shared storage", *SPOT, "GPU launch", "GPU host keys", "GPU deploy"]
+    assert {subject: check["verdict"] for subject, check in checks.items()} == {
+        **dict.fromkeys([*passed, "GPU destroy"], "ok"),
+        **dict.fromkeys(["GPU convolution", "GPU NCCL"], "failed"),
+    }, running.stderr
+    assert "stopped billing" in checks["spot self-termination"]["detail"]
+    assert "after the node's launch" in checks["spot host keys"]["detail"]
+    assert checks["GPU convolution"]["detail"] == (
+        "it crashed (Killed): loading from /opt/amazon/efa/lib for <path>"
+    )
+    assert checks["GPU NCCL"]["detail"] == "OSError: no route to <address>"
+    assert [row["market"] for row in cloud.ledger()] == ["on-demand"] * 2 + ["spot"] * 2
+    assert_anonymous(running.stdout, workspace, cloud, "123456789012")
     assert cloud.leftovers() == []

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,6 +13,9 @@ from gpufleet.cli.output import print_json
 from gpufleet.errors import BadInput
 from gpufleet.progress import log
 from gpufleet.spec.terms import RENTED, Cloud
+
+if TYPE_CHECKING:
+    from gpufleet.clouds.base import Check
 
 
 @click.command(short_help="Print the settings that plain pulumi needs.")
@@ -44,12 +48,13 @@ def install_tools(link_into: Path | None) -> None:
 
 @click.command()
 @options.clouds
-@options.flag("--live", help="Also take one small node through its whole life. It costs cents.")
+@options.flag("--live", help="Also take a few small nodes through their whole life, for cents.")
+@options.flag("--gpu", help="With --live, also try PyTorch and NCCL on a GPU node.")
 @options.yes
 @options.catalog
 @options.json
 def doctor(
-    clouds: tuple[Cloud, ...], live: bool, yes: bool, catalog: Path | None, json: bool
+    clouds: tuple[Cloud, ...], live: bool, gpu: bool, yes: bool, catalog: Path | None, json: bool
 ) -> None:
     """Check tools, credentials, permissions and quota."""
     from dataclasses import asdict
@@ -59,22 +64,34 @@ def doctor(
 
     if live and not (clouds and set(clouds) <= set(RENTED)):
         raise BadInput("--live rents a node, so say where: --cloud aws or --cloud gcp")
-    checks = examine(find_project(), clouds)
-    if live and any(check.verdict == "failed" for check in checks):
-        log.warning("no node is rented until the checks below pass")
-    elif live:
-        from gpufleet.cli.rehearsing import live_checks
+    if gpu and not live:
+        raise BadInput("--gpu rents a node, so it needs --live")
+    project = find_project()
+    checks = examine(project, clouds)
+    if live:
+        from gpufleet.cli.live_doctor import live_checks, print_report
 
-        for cloud in dict.fromkeys(clouds):
-            checks += live_checks(cloud, catalog, ask=not yes)
-    if json:
+        tried = []
+        if any(check.verdict == "failed" for check in checks):
+            log.warning("no node is rented until the checks below pass")
+        else:
+            tried = live_checks(list(dict.fromkeys(clouds)), catalog, gpu=gpu, ask=not yes)
+        if not json:
+            _print_checks([*checks, *(check for check in tried if check.verdict != "ok")])
+        print_report(checks, tried, project, clouds, json=json)
+        checks += tried
+    elif json:
         print_json([asdict(check) for check in checks])
     else:
-        for check in checks:
-            print(f"{check.verdict:8}{check.subject}: {check.detail}")
-            if check.remedy and check.verdict != "ok":
-                print(f"{'':8}to mend it: {check.remedy}")
+        _print_checks(checks)
     sys.exit(1 if any(check.verdict == "failed" for check in checks) else 0)
+
+
+def _print_checks(checks: list["Check"]) -> None:
+    for check in checks:
+        print(f"{check.verdict:8}{check.subject}: {check.detail}")
+        if check.remedy and check.verdict != "ok":
+            print(f"{'':8}to mend it: {check.remedy}")
 
 
 @click.command()
