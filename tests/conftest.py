@@ -5,6 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
+from tests.support.minio import minio, minio_server  # noqa: F401
 from tests.support.workspace import SEALED, Workspace, foreign_variables
 
 settings.register_profile(

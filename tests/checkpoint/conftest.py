@@ -3,12 +3,16 @@ import itertools
 import pytest
 
 from gpufleet.checkpoint import Repository
-from tests.checkpoint.support import Memory, files_in, write_tree
+from gpufleet.store import open_store
+from tests.checkpoint.support import Memory, Watched, files_in, write_tree
+from tests.support.minio import MINIO
 
 
-@pytest.fixture
-def store():
-    return Memory()
+@pytest.fixture(params=["memory", MINIO])
+def store(request):
+    if request.param == "memory":
+        return Memory()
+    return Watched(open_store(request.getfixturevalue("minio").url()))
 
 
 @pytest.fixture

@@ -7,12 +7,17 @@ import random
 import stat
 import threading
 from contextlib import suppress
+from functools import partial
+
+import pytest
 
 from gpufleet.checkpoint import Repository
 from gpufleet.store import AlreadyExists, NotFound, Store
 from gpufleet.store.base import Stored
 
 WRITES = ("put", "create", "delete")
+# For tests that set the store's clock, work on copies of it, or only count what is sent.
+in_memory = pytest.mark.parametrize("store", ["memory"], indirect=True)
 
 
 def noise(seed, size=1000):
@@ -113,6 +118,55 @@ class Memory(Store):
         result = action()
         self.after(verb, key)
         return result
+
+
+class Watched(Store):
+    """A real store with the hooks of `Memory`, though its clock cannot be set."""
+
+    _request = Memory._request
+
+    def __init__(self, real):
+        self._real = real
+        self.requests = []
+        self.before = self.after = lambda verb, key: None
+
+    @property
+    def values(self):
+        return {s.key: (self._real.read(s.key), s.modified) for s in self._real.walk_all()}
+
+    def client(self):
+        return Watched(self._real)
+
+    def keys(self, prefix):
+        return sorted(stored.key for stored in self._real.walk(prefix))
+
+    def spoil(self, key, change):
+        if (changed := change(self._real.read(key))) is None:
+            self._real.delete(key)
+        else:
+            self._real.put(key, changed)
+
+    def open(self, key):
+        return self._request("get", key, lambda: self._real.open(key))
+
+    def write(self, key, source):
+        self._request("put", key, lambda: self._real.write(key, source))
+
+    def create(self, key, data):
+        self._request("create", key, lambda: self._real.create(key, data))
+
+    def children(self, prefix):
+        return self._request("list", prefix, lambda: self._real.children(prefix))
+
+    def children_after(self, prefix, name):
+        listing = partial(self._real.children_after, prefix, name)
+        return self._request("list", f"{prefix}/{name}", listing)
+
+    def walk(self, prefix):
+        return iter(self._request("list", prefix, lambda: list(self._real.walk(prefix))))
+
+    def delete(self, key):
+        self._request("delete", key, lambda: self._real.delete(key))
 
 
 def once(verb, prefix, action):

@@ -9,7 +9,7 @@ from gpufleet.checkpoint import Damaged, NewerFormat, Repository, Writer, entrie
 from gpufleet.checkpoint.entries import Checkpoint, Part
 from gpufleet.checkpoint.manifest import FILE, FOLDER, LINK, Item, Manifest
 from gpufleet.store import StoreError
-from tests.checkpoint.support import Memory, flip, killed_at, noise, once, raising
+from tests.checkpoint.support import Memory, flip, in_memory, killed_at, noise, once, raising
 
 OLD = {"shared": noise(0), "state": noise(1)}
 NEW = {"shared": noise(0), "state": noise(2)}
@@ -25,6 +25,7 @@ def newest(store, repo, tree):
     return {key.split("/")[0]: key for key in set(store.values) - before}
 
 
+@in_memory
 def test_scenario_10_a_save_killed_at_each_write_in_turn(store, repo, tree, restored):
     new = {**NEW, "large": noise(3, 2 << 20)}
     folder, outcomes = tree(**new), []
@@ -75,6 +76,7 @@ def test_the_next_save_sends_a_bad_chunk_again_and_mends_the_old_checkpoint(
 
 
 @pytest.mark.parametrize("bad", [0, 5, 9])
+@in_memory
 def test_saves_alone_find_and_mend_a_flipped_byte_in_a_shared_pack(store, tree, restored, bad):
     frozen = {}
     for step in range(10):  # a pack each
@@ -153,6 +155,7 @@ def test_a_damaged_takeover_does_not_free_the_zombie(store, repo, tree):
 
 
 @pytest.mark.parametrize("action", ["restore", "verify", "prune"])
+@in_memory
 def test_an_outage_at_any_read_is_never_damage_and_deletes_nothing(store, newest, tmp_path, action):
     arguments = {"restore": [tmp_path / "out"], "verify": [], "prune": [2]}[action]
     store.put(f"packs/{'0' * 24}-1", b"garbage")

@@ -8,7 +8,7 @@ import pytest
 from gpufleet.checkpoint import Repository, Writer, chunking, download, log, pruning
 from gpufleet.checkpoint.pruning import SILENT_SECONDS
 from gpufleet.files import TEMPORARY_PREFIX
-from tests.checkpoint.support import Memory, Stepped, flip, killed_at, noise, once
+from tests.checkpoint.support import Memory, Stepped, flip, in_memory, killed_at, noise, once
 
 LATER = SILENT_SECONDS + 1
 
@@ -30,6 +30,7 @@ def test_the_newest_of_each_lineage_are_kept_and_foreign_keys_too(store, repo, t
     assert foreign <= set(store.values)
 
 
+@in_memory
 def test_a_part_is_kept_while_it_waits_for_other_ranks_and_no_longer(store, repo, tree, restored):
     repo.take_over("a", "run")
     repo.save(tree(zero=noise(0)), 1, writer=Writer("a", 0, 2))
@@ -53,6 +54,7 @@ def one_request_at_a_time(monkeypatch):
 
 @pytest.mark.usefixtures("one_request_at_a_time")
 @pytest.mark.parametrize("pruners_clock", [0, LATER], ids=["in time", "taken for dead"])
+@in_memory
 def test_a_save_survives_a_prune_wherever_either_is_paused(store, repo, tree, pruners_clock):
     """The save borrows a chunk of the very checkpoint that the prune drops."""
     repo.save(tree(borrowed=noise(0)), 1)
@@ -86,6 +88,7 @@ def test_a_save_survives_a_prune_wherever_either_is_paused(store, repo, tree, pr
     assert {1000, 2000} <= uploads  # it kept the loan in some orders, and sent the chunk in others
 
 
+@in_memory
 def test_a_prune_killed_at_each_write_is_finished_by_the_next(store, repo, tree, restored):
     for step in range(3):
         repo.save(tree(a=noise(step)), step)
@@ -99,6 +102,7 @@ def test_a_prune_killed_at_each_write_is_finished_by_the_next(store, repo, tree,
     assert write == 5
 
 
+@in_memory
 def test_a_dead_saver_holds_only_its_own_packs_and_only_for_a_while(store, repo, tree, monkeypatch):
     repo.save(tree(a=noise(0)), 1)
     assert killed_at(store, 2, lambda repo: repo.save(tree(a=noise(0), b=noise(1, 7)), 2))

@@ -13,6 +13,7 @@ from gpufleet.checkpoint import Changed, NoCheckpoint, Repository
 from gpufleet.checkpoint.chunking import MIN_CHUNK, PACK_BYTES, SMALL_FILE_BYTES
 from tests.checkpoint.support import Memory, everything_in, files_in, noise, once, write_tree
 from tests.support.buckets import gs, s3  # noqa: F401
+from tests.support.minio import MINIO
 from tests.support.workspace import FIXTURES
 
 ODD = [b"line\nbreak", b"\xff\xfe", "é 日本".encode(), b"-rf", b"a\\b", b"...", b" "]
@@ -60,7 +61,7 @@ def test_any_tree_comes_back_exactly_even_over_another(trees):
         assert {path.name for path in Path(scratch).iterdir()} == {"0", "1", "target"}
 
 
-@pytest.mark.parametrize("kind", ["folder", "s3", "gs"])
+@pytest.mark.parametrize("kind", ["folder", "s3", "gs", MINIO])
 def test_a_checkpoints_life_in_every_store(kind, request, tree, tmp_path):
     url = str(tmp_path / "store") if kind == "folder" else request.getfixturevalue(kind).url()
     frozen = noise(0, PACK_BYTES + 12345)

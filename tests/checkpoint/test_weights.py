@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.checkpoint.support import in_memory
+
 pytestmark = pytest.mark.slow
 
 
@@ -18,6 +20,7 @@ def with_safetensors(weights, note, path):
 
 
 @pytest.mark.parametrize("write", [with_torch, with_safetensors])
+@in_memory
 def test_frozen_weights_are_not_sent_again_though_the_header_grows(repo, tree, write):
     import torch
 

@@ -60,6 +60,12 @@ def actionlint():
     return tools.install(tool, CACHE / "actionlint")
 
 
+def minio():
+    """Returns the server's program, which is installed on first use."""
+    tool = tools.Tool("minio", ("minio-server 2025.*",), "--version", False)
+    return tools.install(tool, CACHE / "minio")
+
+
 def conda():
     """Returns the folder of a conda installation, which is made on first use."""
     tool = tools.Tool("conda", ("conda >=24", "micromamba >=2"), "--version", True)
@@ -159,6 +165,7 @@ async def install_provider(cloud):
 def main():
     actionlint()
     conda()
+    minio()
     if os.geteuid() != 0:
         print("Not installing the test cloud: it needs root, so its tests will be skipped.")
         return

@@ -109,10 +109,27 @@ def test_a_refusal_is_never_taken_for_absence_and_shows_no_token(bucket, status,
         assert "hush" not in "".join(traceback.format_exception(raised.value))
 
 
+@pytest.mark.parametrize("bucket", ["s3", "gs", "minio"], indirect=True)
 def test_a_missing_bucket_is_not_an_empty_one(bucket):
     for call in every_call(open_store(bucket.url().replace(bucket.name, "absent"))):
         with pytest.raises(NoBucket, match="the bucket absent does not exist"):
             call()
+
+
+def test_a_real_server_refuses_a_wrong_key(minio, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    for call in every_call(open_store(minio.url())):
+        with pytest.raises(StoreError, match="SignatureDoesNotMatch"):
+            call()
+
+
+def test_a_real_server_takes_a_value_in_parts_and_gives_a_range_of_it(minio):
+    store, data = open_store(minio.url()), os.urandom(2 << 20)
+    store.largest_put = 1 << 20
+    store.put("parts", data)
+    assert store.describe("parts").size == len(data)
+    assert store.read_range("parts", 5, 1 << 20) == data[5 : 1 << 20]
+    assert store.describe("absent") is None
 
 
 @pytest.mark.parametrize("url", ["s3://", "gs:///path", "s3://a b", "gs://b/x/../y", "ftp://b"])

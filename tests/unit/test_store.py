@@ -15,9 +15,10 @@ from gpufleet.records.journal import Journal, Superseded
 from gpufleet.records.runs import RunRecord, latest_runs
 from gpufleet.store import AlreadyExists, NotFound, StoreError, open_store
 from tests.support.buckets import gs, s3  # noqa: F401
+from tests.support.minio import MINIO
 
 
-@pytest.fixture(params=["folder", "s3", "gs"])
+@pytest.fixture(params=["folder", "s3", "gs", MINIO])
 def store(request, tmp_path):
     if request.param == "folder":
         return open_store(f"file://{tmp_path}/a store")
