@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from gpufleet.agent import memory
 from gpufleet.agent.processes import ProcessTree
 from gpufleet.benchmarks.on_node import marks
 
@@ -21,6 +23,7 @@ def keep(key: str) -> None:
         signal.signal(number, lambda *_: marks.leave(key, "stop"))
     order = json.loads(marks.mark(key, "asked").read_text())
     folder, tree = Path(order["folder"]), ProcessTree()
+    kills_before = memory.kills_so_far()
     marks.leave(key, "started")
     with (folder / "stdout.txt").open("wb") as out, (folder / "stderr.txt").open("wb") as err:
         script = tree.start(
@@ -42,6 +45,9 @@ def keep(key: str) -> None:
         tree.send(signal.SIGTERM)
         if not tree.wait(_GRACE_SECONDS):
             tree.kill()
+    if script.returncode and memory.kills_so_far() > kills_before:
+        with suppress(OSError), (folder / "stderr.txt").open("a") as log:
+            print(f"\n{memory.REMARK}", file=log)  # a verdict quotes the last line
     marks.leave_end(key, script.returncode or 0, cause)
 
 

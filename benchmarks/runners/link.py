@@ -189,7 +189,8 @@ class Link:
 def _code() -> bytes:
     root = Path(gpufleet.__file__).parent
     paths = [root / f"{package}__init__.py" for package in _CARRIED]
-    paths += [root / "agent/processes.py", *(root / "benchmarks/on_node").glob("*.py")]
+    paths += [root / "agent/memory.py", root / "agent/processes.py"]
+    paths += (root / "benchmarks/on_node").glob("*.py")
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for path in paths:

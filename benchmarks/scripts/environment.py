@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
+from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
 from gpufleet.benchmarks.place import PYTHON_FOLDER, Place, shell_path
 from gpufleet.benchmarks.plan import Part
 from gpufleet.engines import network
@@ -34,6 +35,8 @@ def surroundings(place: Place, part: Part, install_path: str, peer_address: str)
         lines.append(f"export GPUFLEET_SHARED={shlex.quote(place.shared_path)}")
     if not part.command.image:
         lines.append(f'export PATH={shell_path(install_path, PYTHON_FOLDER, "bin")}:"$PATH"')
+        if not (place.is_this_machine or part.command.needs_cuda_toolkit):
+            lines.append(DROP_CUDA_TOOLKIT)
     return [*lines, *exports(part.setting.env)]
 
 

@@ -50,6 +50,8 @@ class Command:
     """For `mpi`. By default one for each GPU, or one."""
     mounts: Sequence[str] = ()
     """Paths of the node that the container must see, under the same names."""
+    needs_cuda_toolkit: bool = False
+    """It was built against the node's own, which therefore stays on LD_LIBRARY_PATH."""
 
 
 @dataclass(frozen=True)

@@ -91,10 +91,10 @@ class NcclTest(Workload):
         line = shell_line([folder + args.subtest_name, *options], setting)
         image = args.docker_image_url or None
         if setting.nodes == 1 and not args.subtest_name.endswith("_mpi"):
-            return Command(line, "first", image)
+            return Command(line, "first", image, needs_cuda_toolkit=True)
         gpus_per_rank = args.ngpus * args.nthreads
         ranks = max(1, setting.gpus_per_node // gpus_per_rank) if gpus_per_rank > 1 else None
-        return Command(line, "mpi", image, ranks_per_node=ranks)
+        return Command(line, "mpi", image, ranks_per_node=ranks, needs_cuda_toolkit=True)
 
     def parse(self, setting: Setting, outputs: Sequence[Output]) -> Measurement:
         refuse_failures(outputs, r"Test (NCCL |CUDA )?failure")

@@ -55,7 +55,8 @@ class UCCTest(Workload):
         folder = "/opt/hpcx/ucc/bin/" if args.docker_image_url else ""
         words = [f"{folder}ucc_perftest", "-c", args.collective, "-b", args.b, "-e", args.e]
         words += [*flags({"gen": args.gen}), "-m", "cuda", "-F"]
-        return Command(shell_line(words, setting), "mpi", args.docker_image_url or None)
+        image = args.docker_image_url or None
+        return Command(shell_line(words, setting), "mpi", image, needs_cuda_toolkit=True)
 
     def parse(self, setting: Setting, outputs: Sequence[Output]) -> Measurement:
         refuse_failures(outputs, r"\bUCC\s+ERROR\b|^UCC error|^Benchmark failed")

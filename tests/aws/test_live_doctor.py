@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import gpu_image
 from tests.support.live_doctor import PAIR, SPOT, assert_anonymous, live, play_the_timer
 
 pytestmark = [pytest.mark.slow, pytest.mark.aws]
@@ -17,7 +18,7 @@ if sys.argv[1] == "convolution":
 raise OSError("no route to 10.1.2.3")
 """
 IMAGE = f"""
-echo export LD_LIBRARY_PATH=/usr/local/cuda/lib64:/opt/amazon/efa/lib > /etc/profile.d/dlami.sh
+{gpu_image.LIBRARY_PATH}
 printf '[global]\\nno-index = true\\nfind-links = /opt\\n' > /etc/pip.conf
 python3 - <<'END'
 import zipfile

@@ -17,6 +17,7 @@ from tests.bench.scenarios import (
     sleep,
     sleep_flags,
 )
+from tests.support import gpu_image
 from tests.support.fixtures import cloud, workspace
 from tests.support.workspace import CATALOG, REPOSITORY, wait_until
 
@@ -31,6 +32,7 @@ FIGURE = {"pattern": r"figure (\d+)"}
 def test_scenarios_run_over_ssh_and_under_slurm(workspace, cloud):
     fleet = {"nodes": 2, "market": "spot", "regions": ["us-east-2"], "shared_storage": "scratch"}
     workspace.stack("train", clouds=["aws"], **fleet)
+    cloud.bake_into_images(gpu_image.LIBRARY_PATH)
     workspace.gpufleet("up", "--stack", "train", "--catalog", CATALOG, "--yes")
     ids = [node["id"] for node in workspace.inventory("train")["nodes"]]
     nodes = [cloud.node(id_) for id_ in ids]
@@ -38,6 +40,7 @@ def test_scenarios_run_over_ssh_and_under_slurm(workspace, cloud):
     under_slurm_every_end_is_told_apart(workspace, nodes)
     for year in YEARS if PUBLIC.is_dir() else ():
         assert_slept_in_order(year, workspace.json("bench", *sleep_flags(year), *SLURM))
+    only_what_was_built_against_the_images_cuda_sees_it(workspace, nodes)
     a_dropped_connection_loses_nothing(workspace, nodes)
     a_lost_node_fails_only_its_own_test(workspace, cloud, ids[1], nodes[0])
     if not PUBLIC.is_dir():
@@ -48,7 +51,7 @@ def under_slurm_every_end_is_told_apart(workspace, nodes):
     workspace.write("hook/h.toml", scenario(shell("h", "hostname"), name="hook"))
     entries = [
         shell("each", "echo figure 1$GPUFLEET_RANK", FIGURE, nodes=["main:pair:max_avail"]),
-        shell("mpi", "echo $PMIX_RANK", {"launch": "mpi"}, num_nodes=2),
+        shell("mpi", "echo $PMIX_RANK$LD_LIBRARY_PATH", {"launch": "mpi"}, num_nodes=2),
         shell("exits", "echo broken >&2; exit 3", nodes=["node-1"]),
         sleep("overdue", 600, time_limit="1s"),
         shell("cancelled", "scancel $SLURM_JOB_ID; sleep 600"),
@@ -59,11 +62,25 @@ def under_slurm_every_end_is_told_apart(workspace, nodes):
 
     each, mpi, exits, overdue, cancelled = done["tests"]
     assert each["measurement"]["per_node"] == {"node-0": 10, "node-1": 11}, each
-    assert sorted(printed(done, mpi).split()) == ["0", "1"]
+    assert sorted(printed(done, mpi).split()) == [rank + gpu_image.FOR_EFA for rank in "01"]
     assert exits["reason"] == "it exited with 3: broken"
     assert printed(done, exits, "pre_test/h/stdout.txt") == nodes[1].run("hostname").stdout
     assert overdue["reason"] == "it passed its time limit of 1s"
     assert cancelled["status"] == "failed"
+
+
+def only_what_was_built_against_the_images_cuda_sees_it(workspace, nodes):
+    show = "printenv LD_LIBRARY_PATH"
+    nodes[0].write_file("/usr/local/bin/all_reduce_perf", f"#!/bin/sh\n{show}", mode="755")
+    arguments = {"docker_image_url": "", "subtest_name": "all_reduce_perf"}
+    nccl = {"id": "nccl", "test_template_name": "NcclTest", "cmd_args": arguments}
+    entries = shell("ranks", show, {"launch": "mpi"}, num_nodes=2), nccl | {"nodes": ["node-0"]}
+    workspace.write("s.toml", scenario(*entries, job_status_check=False))
+
+    done = workspace.json("bench", "run", "--stack", "train", "--test-scenario", "s.toml", code=1)
+
+    ranks, nccl = (printed(done, test).split() for test in done["tests"])
+    assert (ranks, nccl) == ([gpu_image.FOR_EFA] * 2, [gpu_image.WITH_THE_TOOLKIT])
 
 
 def a_dropped_connection_loses_nothing(workspace, nodes):

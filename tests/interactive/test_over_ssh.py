@@ -19,6 +19,7 @@ from tests.interactive.support import (
     wait_for_page,
     write_losses,
 )
+from tests.support import gpu_image
 from tests.support.fixtures import cloud, workspace  # noqa: F401
 from tests.support.manual import typed
 from tests.support.pool import OwnMachines
@@ -75,9 +76,12 @@ def test_everyday_work_on_a_private_fleet(workspace, cloud, tmp_path):  # noqa: 
     fleet = {"clouds": "aws", "market": "spot", "regions": "us-east-2", "private": True}
     workspace.stack("train", **fleet, shared_storage="scratch", idle_timeout="1h")
     workspace.write(workspace.home / "catalog/aws/vms.csv", (CATALOG / "aws/vms.csv").read_text())
+    cloud.bake_into_images(gpu_image.LIBRARY_PATH)
     inventory = workspace.json("up", "--stack", "train", "--yes")["inventory"]
     node = cloud.node(inventory["nodes"][0]["id"])
     check_exec_and_cp(workspace, "train", [0])
+    libraries = workspace.gpufleet("exec", "train", "printenv LD_LIBRARY_PATH").stdout
+    assert libraries.split()[-1] == gpu_image.FOR_EFA
     check_the_entry_for_editors(workspace, inventory)
 
     node.write_file("/etc/pip.conf", "[global]\nno-index = yes\nfind-links = /tmp\n")
@@ -89,6 +93,8 @@ def test_everyday_work_on_a_private_fleet(workspace, cloud, tmp_path):  # noqa: 
     node.drop_connections()
     wait_until(lambda: browse(workspace, "get", lab.url)[0] == 200)
     assert browse(workspace, "evaluate", lab.url, "print(kept)") == "42\n"
+    libraries = "import os; print(os.environ['LD_LIBRARY_PATH'])"
+    assert browse(workspace, "evaluate", lab.url, libraries) == f"{gpu_image.FOR_EFA}\n"
     browse(workspace, "save", lab.url, "note.txt", "saved")
     assert node.run("cat /mnt/shared/notebooks/note.txt").stdout == "saved"
 

@@ -33,6 +33,23 @@ def tmux(task, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
 
 
+def test_a_kill_for_memory_is_named_and_cannot_stop_the_shells_scope(task, tmp_path, caplog):
+    """No test may exhaust this machine's memory, so a new keeper reads the count from a file."""
+    bus, server = "DBUS_SESSION_BUS_ADDRESS", int(tmux(task, "display", "-p", "#{pid}"))
+    assert psutil.Process(server).environ().get(bus) == "disabled:"
+    (vmstat := tmp_path / "vmstat").write_text("oom_kill 7")
+    program = Path(task.folder, ".gpufleet/tasks", task.name, "gpufleet/agent/memory.py")
+    program.write_text(program.read_text().replace("/proc/vmstat", str(vmstat)))
+    window = task.window(7)
+    assert window.run(f"echo ${bus}").stdout == "\n"
+
+    window.run(f"echo oom_kill 8 > {vmstat}")
+    window.run("false", check=False)
+    assert "out of memory" not in caplog.text
+    window.run(f"echo oom_kill 9 > {vmstat}; sh -c 'kill -9 $$'", check=False)
+    assert "ran out of memory" in caplog.text
+
+
 def test_the_shell_lasts_and_text_stays_text(task):
     task.write("lib.sh", "greet() { echo hello $1; }")
     task.run(f"mkdir -p sub && source lib.sh && cd sub && declare X={shlex.quote(awkward.TEXT)}")

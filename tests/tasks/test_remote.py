@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import gpu_image
 from tests.support.fixtures import cloud  # noqa: F401
 from tests.support.pool import OwnMachines
 from tests.support.workspace import CATALOG, Workspace
@@ -19,6 +20,8 @@ from gpufleet.tasks import Run
 logging.basicConfig()
 with Run("box", {"clouds": "gcp"}, machine="n1-standard-4", catalog=sys.argv[1]) as run:
     task = run.task(install="echo once >> installs")
+    show = "printenv LD_LIBRARY_PATH"
+    assert task.run(show).stdout == task.run_apart(show).stdout.decode() == sys.argv[2] + "\\n"
     drop = "kill -9 " + task._seat.output_of("echo $PPID").decode().strip()  # our session's sshd
     assert task.run(f"X=kept; seq 3; {drop}; seq 4 5").stdout.split() == list("12345")
     assert task.run("echo $X").stdout == "kept\\n"
@@ -67,9 +70,10 @@ def test_a_node_outlasts_a_dropped_connection_and_a_stop_but_not_its_block(tmp_p
     if reason := gcp.unavailable_reason():
         pytest.skip(reason)
     with gcp.GcpTestCloud(tmp_path) as google:
+        google.bake_into_images(gpu_image.LIBRARY_PATH)
         user = Workspace(tmp_path, google)
         try:
-            said = user.run("python", "-c", ON_GCP, CATALOG, code=7).stderr
+            said = user.run("python", "-c", ON_GCP, CATALOG, gpu_image.FOR_EFA, code=7).stderr
         finally:
             user.kill_everything()
 

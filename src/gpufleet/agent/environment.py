@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import sys
 from gpufleet.agent import job_interface, shell_startup, variables
 from gpufleet.agent.assignment import Assignment
 from gpufleet.agent.layout import JobFolder, write_program
+from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
 
 # Run by the node's own Python. The result sees that Python's packages, and takes new ones itself.
 MAKE_LAYER = """
@@ -30,21 +30,16 @@ _LOAD_HOOKS = (
 )
 _PIP = '#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n'
 _PRINT_ENVIRONMENT = "import json, os; print(); print(json.dumps(dict(os.environ)))"
-# On LD_LIBRARY_PATH these come before a wheel's own CUDA libraries, and the mixture crashes. EFA's
-# plugin and the driver's compatibility libraries, which may lie there too, are in no wheel.
-_CUDA_TOOLKIT = re.compile(r"/usr/local/cuda[^/]*(/(?!efa|compat).*)?")
 
 
 def node_environment(*, login: bool) -> dict[str, str]:
     """With `login`, as a login shell has it: GPU images set their CUDA paths in the profile."""
     environment = dict(os.environ)
     if login:
-        shell = ["bash", "-lc", '"$0" -I -c "$1"', sys.executable, _PRINT_ENVIRONMENT]
+        script = f'{DROP_CUDA_TOOLKIT}; "$0" -I -c "$1"'
+        shell = ["bash", "-lc", script, sys.executable, _PRINT_ENVIRONMENT]
         printed = subprocess.run(shell, stdin=subprocess.DEVNULL, capture_output=True, check=True)
         environment = json.loads(printed.stdout.splitlines()[-1])
-        folders = environment.pop("LD_LIBRARY_PATH", "").split(":")
-        if kept := [folder for folder in folders if folder and not _CUDA_TOOLKIT.fullmatch(folder)]:
-            environment["LD_LIBRARY_PATH"] = ":".join(kept)
     for name in ("TMUX", "TMUX_PANE", "GPUFLEET_RESUME_FROM", "GPUFLEET_RESUME_STEP"):
         environment.pop(name, None)
     return environment

@@ -1,4 +1,7 @@
-"""Notices when the kernel kills a process for lack of memory."""
+"""Notices when the kernel kills a process for lack of memory.
+
+Benchmarks and tasks carry this file to nodes alone, so it imports nothing of ours.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 VMSTAT = Path("/proc/vmstat")
+REMARK = "this node ran out of memory, and the kernel killed a process"
 
 
 def kills_so_far() -> int:

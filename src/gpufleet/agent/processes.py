@@ -1,6 +1,6 @@
 """Tracks every process that a job starts, so that all of them can be ended.
 
-Benchmarks carry this file to nodes alone, so it imports nothing of ours.
+Benchmarks and tasks carry this file to nodes alone, so it imports nothing of ours.
 """
 
 from __future__ import annotations

@@ -108,7 +108,7 @@ class _Supervisor:
                 return {"step": "damaged", "exit_code": 1}
             return {"step": self._step, "exit_code": 1, "error": self._in_brief(str(error))}
         if exit_code and memory.kills_so_far() > self._kills_before_the_script:
-            self._output.say("this node ran out of memory, and the kernel killed a process")
+            self._output.say(memory.REMARK)
             return {"step": self._step, "exit_code": exit_code, "out_of_memory": True}
         return {"step": self._step, "exit_code": exit_code}
 

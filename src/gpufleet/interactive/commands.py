@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from io import BufferedReader
 from typing import cast
 
+from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
 from gpufleet.control.named_fleet import NamedFleet
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import each
@@ -45,6 +46,8 @@ def run_on_nodes(
         script = _WHILE_WE_LISTEN.format(
             variables=_variables(fleet.inventory, node), command=shlex.quote(command)
         )
+        if not fleet.inventory.simulated:  # sshd's bash has read the image's .bashrc
+            script = f"{DROP_CUDA_TOOLKIT}\n{script}"
         try:
             return Outcome(node.rank, _run(fleet.connection(node.rank), script, *sinks(node.rank)))
         except GpufleetError as error:

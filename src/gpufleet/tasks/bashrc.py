@@ -1,5 +1,7 @@
 """How a task's bash takes commands from its keeper, and reports on them."""
 
+from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
+
 _PROFILE = """\
 [ ! -r /etc/profile ] || . /etc/profile
 for _gf_file in ~/.bash_profile ~/.bash_login ~/.profile; do
@@ -45,4 +47,4 @@ _gf_end
 
 def bashrc(*, login: bool) -> str:
     """GPU images set their CUDA paths in the profile. A local shell has the script's variables."""
-    return _PROFILE * login + _PROTOCOL
+    return f"{_PROFILE}{DROP_CUDA_TOOLKIT}\n" * login + _PROTOCOL

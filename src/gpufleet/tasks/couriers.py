@@ -21,12 +21,13 @@ Sink = Callable[[int, bytes], None]
 # Each holds one of the ten sessions that sshd allows a connection.
 _MOST_IDLE = 2
 _GREETING = "gpufleet-courier"
+_AGENT_FILES = ("agent/memory.py", "agent/processes.py")
 _UNPACK = """\
 import json, os, sys
 os.makedirs(sys.argv[1], 0o700, exist_ok=True)
 os.chdir(sys.argv[1])
-os.makedirs("node", exist_ok=True)
 for name, text in json.load(sys.stdin).items():
+    os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
     with open(str(os.getpid()), "w") as file:
         file.write(text)
     os.replace(file.name, name)
@@ -86,6 +87,8 @@ class Couriers:
     def _unpack(self) -> None:
         programs = (p for p in files("gpufleet.tasks.node").iterdir() if p.name.endswith(".py"))
         texts = {f"node/{program.name}": program.read_text() for program in programs}
+        for name in _AGENT_FILES:
+            texts[f"gpufleet/{name}"] = files("gpufleet").joinpath(name).read_text()
         texts["bashrc"] = bashrc(login=not self._seat.is_local)
         unpack = shlex.join([*self._python, "-c", _UNPACK, self._folder])
         self._seat.output_of(unpack, json.dumps(texts).encode())

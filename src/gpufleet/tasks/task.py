@@ -9,6 +9,7 @@ from typing import IO
 from urllib.parse import quote
 
 from gpufleet.agent.layout import ROOT
+from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
 from gpufleet.errors import BadInput
 from gpufleet.progress import step
 from gpufleet.remote.connection import Completed
@@ -121,6 +122,8 @@ class Task(Files):
 
     def run_apart(self, command: str) -> Completed:
         """In a shell of its own outside tmux, so it does not wait for a busy window."""
+        if not self._seat.is_local:  # over SSH, even this bash reads the image's .bashrc
+            command = f"{DROP_CUDA_TOOLKIT}\n{command}"
         script = f"cd {shlex.quote(self.folder)} && bash -c {shlex.quote(command)}"
         return self._seat.connection().run(script)
 

@@ -1,5 +1,7 @@
 """Programs that are copied to a task's folder on its node. They need only Python 3.10.
 
+The agent's `memory` and `processes` are copied with them.
+
 `keeper` runs in each tmux window, and owns that window's shell. `courier` runs at the far end of a
 connection, and carries requests in and output out. Commands need neither a courier nor the script.
 

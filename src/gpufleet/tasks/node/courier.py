@@ -146,14 +146,17 @@ class Courier:
         return False
 
     def _make_window(self, window: int, session: str) -> None:
+        from gpufleet.agent.processes import in_tmux  # `main` has put our copy on the path
+
         for path in Path().glob(f"command-{window}-*"):
             forget(path)  # of the window's earlier life
         keeper = [sys.executable, "-BES", "-m", "node.keeper", str(window)]
         if tmux("has-session").returncode:
-            made = tmux("new-session", "-d", "-s", session, "-x", "200", "-y", "50", *keeper)
+            new_session = ["new-session", "-d", "-s", session, "-x", "200", "-y", "50"]
+            made = call(in_tmux([*TMUX, *new_session], keeper))
             tmux("move-window", "-t", f":{window}")
         else:
-            made = tmux("new-window", "-k", "-t", f":{window}", *keeper)
+            made = call(in_tmux([*TMUX, "new-window", "-k", "-t", f":{window}"], keeper))
         if made.returncode:
             raise Trouble(f"tmux failed: {made.stderr.strip()}")
         deadline, pause = time.monotonic() + START_SECONDS, 0.005
@@ -164,9 +167,13 @@ class Courier:
 
 
 def tmux(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return call([*TMUX, *arguments])
+
+
+def call(command: list[str]) -> subprocess.CompletedProcess[str]:
     environment = {k: v for k, v in os.environ.items() if k not in ("TMUX", "TMUX_PANE")}
     return subprocess.run(
-        [*TMUX, *arguments],
+        command,
         env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -215,6 +222,7 @@ def send(kind: int, data: bytes) -> None:
 def main() -> None:
     courier = Courier(Path.cwd())
     os.chdir(Path(__file__).parents[1])
+    sys.path.insert(0, str(Path.cwd()))
     print(f"\n{sys.argv[1]}", flush=True)  # a login script may have printed something first
     for line in sys.stdin.buffer:
         if delivered := (request := json.loads(line)).get("forget"):

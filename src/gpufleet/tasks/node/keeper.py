@@ -19,6 +19,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from gpufleet.agent import memory
+
 from .terminal import Terminal, show
 
 CHUNK = 1 << 20
@@ -33,6 +35,7 @@ class Keeper:
         self.waiting: deque[str] = deque()
         self.current: str | None = None
         self.remark = ""  # for the user, about the current command
+        self.kills_before = 0
         self.begun = self.must_interrupt = self.listening = False
         self.logs: dict[int, IO[bytes]] = {}  # of the current command, by the pipe that feeds each
         self.holders: list[int] = []  # so that those pipes do not end before the shell opens them
@@ -124,6 +127,7 @@ class Keeper:
 
     def begin(self, command: str) -> None:
         self.current, self.remark, self.begun, self.must_interrupt = command, "", False, False
+        self.kills_before = memory.kills_so_far()
         for stream in ("1", "2"):
             # Pipes, because `> /dev/stderr` would empty a file.
             pipe = open_pipe(path := Path(command, f"{stream}.pipe"), os.O_RDONLY)
@@ -159,6 +163,8 @@ class Keeper:
             self.logs.popitem()[1].close()
             os.close(self.holders.pop())
         if self.current:
+            if exit_code and memory.kills_so_far() > self.kills_before:
+                self.remark = "; ".join(filter(None, [memory.REMARK, self.remark]))
             self.record(self.current, exit_code, self.remark)
         self.current = None
 
