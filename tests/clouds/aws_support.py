@@ -1,16 +1,14 @@
 """What the tests of the AWS adapter share."""
 
 import json
-import re
-from fnmatch import fnmatchcase
 
 import pytest
 
 from gpufleet.clouds.aws.machines import IMAGE_PARAMETERS
 from gpufleet.market.offer import Offer
 from gpufleet.spec.terms import Gpu
-from tests.support.workspace import REPOSITORY
 from tests.testcloud.aws import unavailable_reason
+from tests.testcloud.permissions import ADMINISTRATOR, USER, blocks
 
 _REASON = unavailable_reason()
 NEEDS_TEST_CLOUD = [
@@ -38,29 +36,36 @@ S3_PERMISSIONS = {
 }
 
 
-def launch(cloud, machine=OFFER.machine, spot=False):
-    ssm, ec2 = (cloud.client(service, OFFER.region) for service in ("ssm", "ec2"))
+def launch(cloud, machine=OFFER.machine, spot=False, caller=ADMINISTRATOR, **more):
+    ssm, ec2 = (cloud.client(service, OFFER.region, caller) for service in ("ssm", "ec2"))
     return ec2.run_instances(
         ImageId=ssm.get_parameter(Name=IMAGE_PARAMETERS["gpu-x86"])["Parameter"]["Value"],
         InstanceType=machine,
         MinCount=1,
         MaxCount=1,
         **({"InstanceMarketOptions": {"MarketType": "spot"}} if spot else {}),
+        **more,
     )["Instances"][0]["InstanceId"]
 
 
+def make_role(cloud, label):
+    """Returns the name of a new role, and of the instance profile that holds it."""
+    iam, name = cloud.client("iam", OFFER.region), f"{label}-role-profile-1"
+    iam.create_role(RoleName=name, AssumeRolePolicyDocument="{}")
+    iam.create_instance_profile(InstanceProfileName=name)
+    iam.add_role_to_instance_profile(InstanceProfileName=name, RoleName=name)
+    return name
+
+
+def launch_with_a_role(cloud, name):
+    tags = [{"ResourceType": "instance", "Tags": [{"Key": "Name", "Value": name}]}]
+    return launch(cloud, caller=USER, IamInstanceProfile={"Name": name}, TagSpecifications=tags)
+
+
 def documented_policies():
-    page = (REPOSITORY / "docs" / "aws-permissions.md").read_text()
-    return [json.loads(block) for block in re.findall(r"```json\n(.*?)```", page, re.DOTALL)]
+    return [json.loads(block) for block in blocks("aws-permissions.md", "json")]
 
 
 def permission_for(service, request):
     action = S3_PERMISSIONS.get(request, request) if service == "s3" else request
     return f"{IAM_PREFIXES.get(service, service)}:{action}"
-
-
-def not_allowed_by(policies, actions):
-    allowed = [a for policy in policies for each in policy["Statement"] for a in each["Action"]]
-    names = {permission_for(service, action) for service, action in actions}
-    names.discard("sts:GetCallerIdentity")  # needs no permission
-    return {name for name in names if not any(fnmatchcase(name, each) for each in allowed)}

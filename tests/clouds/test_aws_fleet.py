@@ -8,10 +8,11 @@ import pytest
 from gpufleet.clouds.aws.adapter import AwsAdapter
 from gpufleet.clouds.base import STACK_TAG, CloudError, TryElsewhere
 from gpufleet.market.signals import Scope
-from tests.clouds.aws_support import NEEDS_TEST_CLOUD, OFFER, documented_policies, not_allowed_by
+from tests.clouds.aws_support import NEEDS_TEST_CLOUD, OFFER
 from tests.support.fixtures import workspace as user
 from tests.support.workspace import FIXTURES
 from tests.testcloud.aws import AwsTestCloud
+from tests.testcloud.permissions import READER
 
 __all__ = ["user"]
 
@@ -44,9 +45,8 @@ def recorded_ids(user):
     }
 
 
-def test_a_fleet_is_listed_as_pulumi_knows_it_and_deleted_whole(cloud, user):
+def test_a_fleet_is_listed_as_pulumi_knows_it_and_deleted_whole(cloud, user, monkeypatch):
     """One test, because building the fleet takes most of a minute."""
-    read_only, build = documented_policies()[:2]
     user.stack(
         "all",
         clouds=["aws"],
@@ -58,11 +58,13 @@ def test_a_fleet_is_listed_as_pulumi_knows_it_and_deleted_whole(cloud, user):
         disk_gib=730,
         aws={"s3_read": ["s3://some-data"]},
     )
-    user.json("select", "--stack", "all", "--catalog", FIXTURES / "catalog")
-    aws.observe([P4D], 1)
-    aws.checkup([REGION])
-    assert everything() == []
-    assert not_allowed_by([read_only], cloud.actions()) == set()
+    with monkeypatch.context() as reading:
+        reading.setenv("AWS_ACCESS_KEY_ID", READER)
+        reading.setitem(user.env, "AWS_ACCESS_KEY_ID", READER)
+        user.json("select", "--stack", "all", "--catalog", FIXTURES / "catalog")
+        aws.observe([P4D], 1)
+        aws.checkup([REGION])
+        assert everything() == []
 
     user.shell("pulumi up --stack all --yes --skip-preview")
     found = everything()
@@ -98,7 +100,7 @@ def test_a_fleet_is_listed_as_pulumi_knows_it_and_deleted_whole(cloud, user):
     assert [leftover.split()[1] for leftover in cloud.leftovers()] == ["key-pair"]
     aws.delete([*found, *wholes])
     assert cloud.leftovers() == []
-    assert not_allowed_by([read_only, build], cloud.actions()) == set()
+    assert cloud.denials() == []
 
 
 def test_the_documented_policy_covers_a_public_fleet_from_up_to_destroy(cloud, user):
@@ -117,4 +119,4 @@ def test_the_documented_policy_covers_a_public_fleet_from_up_to_destroy(cloud, u
     user.shell("pulumi destroy --stack all --yes --skip-preview")
 
     assert everything() == []
-    assert not_allowed_by(documented_policies()[:2], cloud.actions()) == set()
+    assert cloud.denials() == []

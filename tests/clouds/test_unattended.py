@@ -10,10 +10,10 @@ import pytest
 from gpufleet.agent import layout
 from gpufleet.clouds import adapter_for
 from gpufleet.store import open_store
-from tests.clouds.aws_support import documented_policies, not_allowed_by
 from tests.support.fixtures import workspace as user
 from tests.support.workspace import CATALOG, deploy_changes, wait_until
 from tests.testcloud import aws, gcp
+from tests.testcloud.permissions import USER
 
 __all__ = ["user"]
 
@@ -70,6 +70,7 @@ def test_a_store_outlives_a_fleet_that_ends_itself(name, cloud, user):
 
     check_limits(name, cloud, user, inventory, stop_at)
     url = make_default_store(name, cloud, user)
+    cloud.lag_grants(seconds=0)  # an agent would wait, and this script does not
     assert on_node(user, WRITE, url).stdout == "greeting\n"
     (check_s3 if name == "aws" else check_gcs)(cloud, user, inventory, url)
     assert [entry["name"] for entry in user.json("status")] == ["train"]
@@ -91,9 +92,7 @@ def test_a_store_outlives_a_fleet_that_ends_itself(name, cloud, user):
     assert open_store(url).read("job/greeting") == b"hello"
     state = about_bucket_stack(user, "export", *cloud.buckets())["deployment"]["resources"]
     assert {each.get("protect") for each in state if each["type"].startswith(name)} == {True}
-    if name == "aws":
-        own = {"s3:GetBucketLocation"}  # this test's request
-        assert not_allowed_by(documented_policies()[:2], cloud.actions()) <= own
+    assert [denial for denial in cloud.denials() if denial[0] == USER] == []
 
 
 def about_bucket_stack(user, question, bucket):
@@ -178,6 +177,7 @@ def check_s3(cloud, user, inventory, url):
     part = url.replace("s3://", "arn:aws:s3:::")
     assert objects["Resource"] == [part, f"{part}/*"]
     assert listing["Condition"]["StringLike"]["s3:prefix"] == ["gpufleet/train", "gpufleet/train/*"]
+    assert "to perform: s3:PutObject" in on_node(user, WRITE, f"{url}-2", code=1).stdout
 
 
 def check_gcs(cloud, user, inventory, url):
@@ -187,7 +187,7 @@ def check_gcs(cloud, user, inventory, url):
     assert bucket["iamConfiguration"]["uniformBucketLevelAccess"]["enabled"]
     [rule] = bucket["lifecycle"]["rule"]
     assert rule["action"]["type"] == "AbortIncompleteMultipartUpload"
-    assert "may not PUT" in on_node(user, WRITE, f"{url}-2", code=1).stdout
+    assert "not have storage.objects.create" in on_node(user, WRITE, f"{url}-2", code=1).stdout
 
 
 def check_endings(name, cloud, user, ids):

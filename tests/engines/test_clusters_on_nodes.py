@@ -30,7 +30,7 @@ EXIT_CODES = {"ray": 0, "mpi": 7, "slurm": 0}
 
 def test_each_engine_runs_a_job_and_takes_a_replaced_node_back_in(workspace, cloud):
     fleet = {"clouds": ["aws"], "gpu": "T4", "nodes": 2, "market": "spot", "regions": ["us-east-2"]}
-    workspace.stack("train", **fleet)
+    workspace.stack("train", **fleet, aws={"s3_write": "s3://steps"})
     workspace.gpufleet("up", "--stack", "train", "--catalog", CATALOG, "--yes")
     deployed = workspace.shell(line("gpufleet_engine=slurm") + " -vvv")
     head_id, lost_id = machine_ids(workspace)

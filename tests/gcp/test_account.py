@@ -109,7 +109,7 @@ def test_a_sound_project_passes_every_check(api, gcp):
 
 
 def test_each_trouble_comes_with_its_remedy(api, gcp):
-    api.account.deny(["compute.instances.create", "file.instances.create"])
+    api.access.deny(["compute.instances.create", "file.instances.create"])
     api.account.disable_api("file")
     api.account.set_quota(None, "GPUS_ALL_REGIONS", 0)
     needed, optional, off, quota = troubles(gcp)

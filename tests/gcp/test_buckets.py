@@ -38,6 +38,10 @@ def test_a_node_lists_its_prefix_and_reaches_no_object_beside_it(api, gcp, bucke
     email = Api().call("POST", "iam", accounts, {"accountId": "fleet-0"})["email"]
     gcp.grant_store(email, f"gs://{bucket}/runs")
     authorize = api.buckets.objects.authorize
+    api.access.lag.set(3600)
+    with pytest.raises(Refusal):
+        authorize(email, "PUT", bucket, "runs/a")
+    api.access.lag.set(0)
     authorize(email, "LIST", bucket, "runs/")
     authorize(email, "PUT", bucket, "runs/a")
     for method in ("GET", "PUT", "DELETE"):

@@ -20,6 +20,7 @@ ROLE = f"projects/{PROJECT}/roles/{ROLE_ID}"
 
 @pytest.fixture
 def gcp(api, gcp):
+    api.access.allow_controllers()
     gcp.prepare_control()
     return gcp
 
@@ -53,13 +54,14 @@ def test_the_rest_of_the_projects_policy_is_left_as_it_is():
 
 def test_a_node_can_tell_when_its_role_is_in_force(api, gcp, monkeypatch):
     gcp.grant_control(email := account("station-0")["email"])
-    api.access.lag(questions=1)
+    api.access.lag.set(3600)
     monkeypatch.setenv("GOOGLE_OAUTH_ACCESS_TOKEN", email)
     node = GcpAdapter()
 
     with pytest.raises(CloudError, match="HTTP 403"):
         node.regions()
     assert not node.control_is_in_force()
+    api.access.lag.set(0)
     for lagging in ("compute.projects.get", "iam.projects.serviceAccounts.list"):
         api.faults.fail(lagging, "forbidden", 1)
         assert not node.control_is_in_force()
@@ -68,7 +70,7 @@ def test_a_node_can_tell_when_its_role_is_in_force(api, gcp, monkeypatch):
 
 
 def test_a_user_who_may_not_grant_it_is_told_what_they_lack(api, gcp):
-    api.account.deny(["resourcemanager.projects.setIamPolicy"])
+    api.access.deny(["resourcemanager.projects.setIamPolicy"])
     with pytest.raises(CloudError, match=r"you need resourcemanager\.projects\.setIamPolicy in"):
         gcp.prepare_control()
 

@@ -6,12 +6,11 @@ import re
 import pytest
 
 from gpufleet.clouds.base import STACK_TAG, StopLaunch, TryElsewhere
-from gpufleet.clouds.gcp.permissions import PERMISSIONS
 from gpufleet.market.signals import Scope
 from tests.gcp.support import OTHER_KEY, T4, everything
 from tests.support import awkward
 from tests.support.workspace import CATALOG, Workspace, deploy_changes
-from tests.testcloud.gcp.access import permission_for
+from tests.testcloud.permissions import READER
 
 pytestmark = [pytest.mark.slow, pytest.mark.gcp]
 
@@ -175,6 +174,8 @@ def test_private_nodes_are_reached_listed_and_deleted(workspace, cloud, gcp):
     assert workspace.gpufleet("ssh", "Quiet", "hostname").stdout.strip() in node["id"]
     cloud.publish_image()
     move(workspace, "Quiet", "us-central1-f")
+    workspace.env["GOOGLE_OAUTH_ACCESS_TOKEN"] = READER
+    workspace.shell("pulumi preview --stack Quiet --refresh")
     moved = {name for _, kind, name in workspace.preview("Quiet") if kind == "Instance"}
     assert moved == {"us-central1-node-0"}  # not the jump host, and not Filestore
 
@@ -187,11 +188,4 @@ def test_private_nodes_are_reached_listed_and_deleted(workspace, cloud, gcp):
     gcp.delete(found)
     gcp.delete(found)
     assert cloud.leftovers() == ["global results b/results/iam"]  # for an account that is gone
-    assert not undocumented({action for _, action, _ in cloud.calls})
-
-
-def undocumented(actions):
-    """The actions that the documented role has no permission of the same name for."""
-    known = {name for names in PERMISSIONS.values() for name in names}
-    named = set(map(permission_for, actions))
-    return {name for name in named - known if not name.startswith("storage.")}
+    assert cloud.denials() == []

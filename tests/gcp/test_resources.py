@@ -181,6 +181,9 @@ def test_a_node_can_delete_itself_once_that_is_granted_and_never_a_stranger(api,
         assert not deletes(own)
         for _ in range(2):
             gcp.grant_self_deletion(account, [own])
+        api.access.lag.set(3600)
+        assert not deletes(own)
+        api.access.lag.set(0)
         assert (deletes(stranger), deletes(own)) == (False, True)
         server.shutdown()
     assert api.project.machines() == [stranger]

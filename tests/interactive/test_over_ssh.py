@@ -74,6 +74,7 @@ def is_in_use(node, kind):
 
 def test_everyday_work_on_a_private_fleet(workspace, cloud, tmp_path):  # noqa: F811
     fleet = {"clouds": "aws", "market": "spot", "regions": "us-east-2", "private": True}
+    fleet["aws"] = {"s3_write": "s3://kept"}
     workspace.stack("train", **fleet, shared_storage="scratch", idle_timeout="1h")
     workspace.write(workspace.home / "catalog/aws/vms.csv", (CATALOG / "aws/vms.csv").read_text())
     cloud.bake_into_images(gpu_image.LIBRARY_PATH)

@@ -11,7 +11,7 @@ from gpufleet.clouds.base import StopLaunch
 from gpufleet.fleet.probing import has_room
 from gpufleet.records import history
 from gpufleet.store import FolderStore
-from tests.clouds.aws_support import OFFER, documented_policies, not_allowed_by
+from tests.clouds.aws_support import OFFER
 from tests.gcp.support import T4, use
 from tests.probe.support import lines_in
 from tests.support.manual import typed
@@ -68,7 +68,7 @@ def test_both_clouds_are_tried_at_the_same_moments_and_timed(workspace, clouds):
     on_gcp = last_request(google, "compute.instances.insert")["scheduling"]
     assert on_gcp["maxRunDuration"] == {"seconds": "420"}
     assert on_gcp["instanceTerminationAction"] == "DELETE"
-    assert not_allowed_by(documented_policies(), amazon.actions()) == set()
+    assert amazon.denials() == google.denials() == []
     written = [*workspace.home.rglob("*"), *workspace.root.glob("probes*")]
     assert not any(b"hush" in path.read_bytes() for path in written if path.is_file())
     assert "hush" not in done.stderr

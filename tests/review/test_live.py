@@ -5,6 +5,7 @@ import pytest
 from tests.review.support import T4, commit, contents, preview, rules_broken, steps
 from tests.support.fixtures import cloud
 from tests.support.workspace import CATALOG, Workspace, wait_until
+from tests.testcloud.permissions import READER
 
 __all__ = ["cloud"]
 
@@ -31,6 +32,7 @@ def test_a_live_preview_reports_drift_and_agrees_with_one_without_credentials(on
     cloud.client("ec2", "us-east-2").create_tags(Resources=[first], Tags=by_hand)
     cloud.preempt(second)
     state, calls = contents(on_aws.home / "state"), len(cloud.calls)
+    on_aws.env["AWS_ACCESS_KEY_ID"] = READER
 
     live = preview(on_aws, code=0)["train"]
 

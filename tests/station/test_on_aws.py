@@ -41,7 +41,7 @@ def users(tmp_path, cloud, stored):
     proxy = {"HTTP_PROXY": cloud.node_endpoint_url, "NO_PROXY": f"127.0.0.1,{cloud.operator_ip}"}
     image.bake(cloud, DIALECT, "ubuntu", proxy)  # for S3 Control, as in the cloud's own `env`
     cloud.create_bucket("team")
-    options = f"region=us-east-1&endpoint={cloud.node_endpoint_url}&s3ForcePathStyle=true"
+    options = "region=us-east-1&awssdk=v2"  # only that SDK reads AWS_ENDPOINT_URL
     with two_users(tmp_path, cloud, f"s3://team/state?{options}", stored) as made:
         yield made
 

@@ -27,6 +27,7 @@ def stored(prefix=""):
 @pytest.fixture
 def users(tmp_path, cloud):
     image.bake(cloud, DIALECT, USER, cloud.node_env)
+    cloud.allow_controllers()
     cloud.create_bucket_in_project("team")
     with two_users(tmp_path, cloud, "gs://team/state", stored) as made:
         yield made
@@ -34,7 +35,7 @@ def users(tmp_path, cloud):
 
 def test_a_job_is_recovered_and_its_station_leaves_no_disk(users, cloud):
     ann, bob = users
-    cloud.lag_grants(questions=1)
+    cloud.lag_roles(questions=1)
     station = Stationed(ann, cloud, stored, FLEET, checkpoint={"store": "gs://team/checkpoints"})
     assert "Waiting for its role to come into force" in station.said
     station.wait_for("the checkpoint of step 2 is saved")

@@ -34,6 +34,29 @@ def buckets():
     return sorted(name for s3 in _used(s3_backends) for name in s3.buckets)
 
 
+def region_of_bucket(name):
+    return _bucket(name).region_name if _bucket(name) else None
+
+
+def lacks_object(bucket, key):
+    return _bucket(bucket) is not None and key not in _bucket(bucket).keys
+
+
+def _bucket(name):
+    return next((s3.buckets[name] for s3 in _used(s3_backends) if name in s3.buckets), None)
+
+
+def iam():
+    return iam_backends[DEFAULT_ACCOUNT_ID]["aws"]
+
+
+def role_of(instance_id):
+    for ec2 in _used(ec2_backends):
+        if association := ec2.iam_instance_profile_associations.get(instance_id):
+            return next(iter(association.iam_instance_profile.roles), None)
+    return None
+
+
 def region_of(zone_id):
     return next(
         region

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.testcloud import billing, setup
 from tests.testcloud.network import OPERATOR_IP, Network
+from tests.testcloud.permissions import ADMINISTRATOR, USER
 from tests.testcloud.relay import Dialect, install_plugin
 from tests.testcloud.service import Service
 
@@ -21,7 +22,7 @@ DIALECT = Dialect(
     },
     config_defaults={"skipMetadataApiCheck": True, "skipRegionValidation": True},
 )
-ACCESS_KEY = SECRET_KEY = "testing"
+ACCESS_KEY = SECRET_KEY = USER
 STORE_ENV = {
     "AWS_ACCESS_KEY_ID": ACCESS_KEY,
     "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
@@ -87,8 +88,11 @@ class AwsTestCloud:
     def __exit__(self, *exception):
         self._cleanup.close()
 
-    def client(self, service, region):
-        """A boto3 client for use outside the namespace. It never retries, so faults show."""
+    def client(self, service, region, caller=ADMINISTRATOR):
+        """A boto3 client for use outside the namespace. It never retries, so faults show.
+
+        `caller` is one of `permissions`, or an instance's id.
+        """
         import boto3
         from botocore.config import Config
 
@@ -96,7 +100,7 @@ class AwsTestCloud:
             service,
             region_name=region,
             endpoint_url=self._outer_url,
-            aws_access_key_id=ACCESS_KEY,
+            aws_access_key_id=caller,
             aws_secret_access_key=SECRET_KEY,
             config=Config(retries={"total_max_attempts": 1}, proxies={}),
         )
@@ -106,10 +110,6 @@ class AwsTestCloud:
         """Each request so far as (region, action, parameters in boto3's spelling)."""
         self._calls += self._service.call("take_calls")
         return self._calls
-
-    def actions(self):
-        """Every (service, action) that has been asked for."""
-        return self._service.call("actions")
 
     def machines(self):
         """The ids of the instances that are neither shutting down nor terminated, anywhere."""
@@ -163,7 +163,7 @@ class AwsTestCloud:
         return self._service.call("buckets")
 
     def create_bucket(self, name):
-        """One of the user's own."""
+        """One of the user's own. They get the manual's policy for it, and nodes get none."""
         self.client("s3", "us-east-1").create_bucket(Bucket=name)
 
     def recommend_rebalance(self, instance_id):
@@ -239,8 +239,16 @@ class AwsTestCloud:
         return self._service.call("reserve", zone_id, machine, count)
 
     def deny(self, *actions):
-        """Make the policy simulator deny actions such as "ec2:RunInstances". They still work."""
+        """Take actions such as "ec2:RunInstances" out of the user's policies."""
         self._service.call("deny", actions)
+
+    def denials(self):
+        """Each permission that a request has lacked, as (access key, action, resource)."""
+        return self._service.call("denials")
+
+    def lag_grants(self, seconds):
+        """Set how old a role's policy or an instance profile must be to hold."""
+        self._service.call("lag_grants", seconds)
 
     def bake_into_images(self, script):
         """Root runs it on each new machine, before sshd starts."""

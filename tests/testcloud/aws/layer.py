@@ -13,6 +13,7 @@ from moto.s3.responses import S3Response
 # Clients decide by the status whether to retry. Every other error is a 400.
 STATUS_BY_CODE = {
     "AuthFailure": 401,
+    "AccessDenied": 403,
     "UnauthorizedOperation": 403,
     "InsufficientInstanceCapacity": 500,
     "InternalError": 500,
@@ -32,7 +33,7 @@ class Call:
     def __init__(self, responder):
         self._responder = responder
         self.service = responder.service_name.replace("-", "_")
-        self.region = responder.region
+        self.region, self.url, self.headers = responder.region, responder.uri, responder.headers
         self.action = responder._get_action()
         self.method_name = camelcase_to_underscores(self.action)
         if responder.automated_parameter_parsing:

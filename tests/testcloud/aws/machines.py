@@ -56,7 +56,8 @@ class Machines:
                 self._running[instance.id] = power.switch_on(self._stopped.pop(instance.id))
             elif instance.id not in self._running:
                 folder = self._folder / "nodes" / instance.id
-                spec = _spec(instance, self.store_env | self._guests.admit(_guest(instance)))
+                own = self.store_env | {"AWS_ACCESS_KEY_ID": instance.id}
+                spec = _spec(instance, own | self._guests.admit(_guest(instance)))
                 spec = replace(spec, startup_script=self.image_script)
                 self._running[instance.id] = Machine(spec, folder, self._shares)
             machine, groups = self._running[instance.id], instance.nics[0].group_set

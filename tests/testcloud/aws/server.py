@@ -41,7 +41,6 @@ class Server:
         mock_random.seed()  # or every fork would invent the same ids
         self._lock = threading.RLock()  # moto is not safe for concurrent requests
         self._calls = []
-        self._actions = set()
         self._faults = Faults()
         self._images = Images()
         self._groups = PlacementGroups()
@@ -73,6 +72,7 @@ class Server:
         ]
         corrections.patch_models()
         layer.install(self._answer, self._admit, self._replies.deliver, self._lock)
+        self._policies.guard_s3(self._lock)
 
         logging.getLogger("werkzeug").setLevel(logging.WARNING)
         app = DomainDispatcherApplication(create_backend_app)
@@ -83,12 +83,12 @@ class Server:
             threading.Thread(target=server.serve_forever, daemon=True).start()
 
     def _admit(self, service, region, action, params):
-        self._actions.add((service, action))
         self._calls.append((region, action, json.loads(json.dumps(params, default=str))))
         self._faults.check_action(action)
 
     def _answer(self, call):
         self._market.check_region(call)
+        self._policies.check(call)
         if call.service in ("ec2", "ssm"):
             self._images.stock(call.region)
         name = f"{call.service}_{call.method_name}"
@@ -105,10 +105,6 @@ class Server:
         with self._lock:
             calls, self._calls = self._calls, []
         return calls
-
-    def actions(self):
-        with self._lock:
-            return set(self._actions)
 
     def machines(self):
         with self._lock:
@@ -181,7 +177,7 @@ class Server:
         with self._lock:
             self._market.clear()
             self._quotas.clear()
-            self._policies.denied.clear()
+            self._policies.reset()
 
     def set_quota(self, region, code, value):
         self._quotas.set(region, code, value)
@@ -206,6 +202,12 @@ class Server:
 
     def deny(self, actions):
         self._policies.denied.update(actions)
+
+    def denials(self):
+        return list(self._policies.denials)
+
+    def lag_grants(self, seconds):
+        self._policies.lag.set(seconds)
 
     def garble(self, action, kind, times):
         self._replies.garble(action, kind, times)

@@ -1,11 +1,11 @@
-"""The project's standing: quotas, prices, permissions and which APIs are on."""
+"""The project's standing: quotas, prices and which APIs are on."""
 
 import re
 from collections import Counter
 
 from tests.testcloud.gcp.faults import quota_exceeded
 from tests.testcloud.gcp.project import Launch
-from tests.testcloud.gcp.protocol import TOKEN, ZONES, page
+from tests.testcloud.gcp.protocol import ZONES, page
 
 _GPU_METRICS = [f"NVIDIA_{model}_GPUS" for model in ("T4", "L4", "V100", "A100", "A100_80GB")]
 # As in a project that was granted GPUs, but no quota of its own for spot machines.
@@ -39,16 +39,14 @@ class Account:
         self.reset()
 
     def reset(self):
-        self._limits, self._prices, self._denied, self.disabled_apis = {}, {}, set(), set()
+        self._limits, self._prices, self.disabled_apis = {}, {}, set()
+        self._access.reset()
 
     def set_quota(self, region, metric, value):
         self._limits[region, metric] = value
 
     def set_price(self, region, market, part, usd):
         self._prices[region, market, PARTS[part][0]] = usd
-
-    def deny(self, permissions):
-        self._denied |= set(permissions)
 
     def disable_api(self, name):
         self.disabled_apis.add(name)
@@ -111,12 +109,6 @@ class Account:
             if (price := self._prices.get((region, market, name), usd)) is not None
         ]
         return page(request, "skus", skus, size=50)
-
-    def cloudresourcemanager_projects_testIamPermissions(self, request):  # noqa: N802
-        asked, token = request.body["permissions"], request.token
-        held = set(asked) - self._denied if token == TOKEN else self._access.permissions(token)
-        self._access.hear_question(token)
-        return {"permissions": [name for name in asked if name in held]}
 
     def serviceusage_services_get(self, request):
         api = request.path.rpartition("/")[2].partition(".")[0]

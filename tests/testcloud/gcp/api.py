@@ -18,7 +18,6 @@ from tests.testcloud.gcp.instances import Instances
 from tests.testcloud.gcp.project import Project
 from tests.testcloud.gcp.protocol import (
     PROJECT,
-    TOKEN,
     ZONES,
     Refused,
     Request,
@@ -115,10 +114,9 @@ class Api:
         )
         parameters = {"path": request.path, **request.query, **json.loads(body or "{}")}
         self.calls.append((region_of(request.path), request.action, parameters))
-        if request.token != TOKEN and not request.token.endswith(".iam.gserviceaccount.com"):
+        if not self.access.knows(request.token):
             raise Refused.because("authError")
-        if not self.access.allows(request.token, request.action, request.path):
-            raise Refused.because("forbidden")
+        self.access.check(request)
         if api in self.account.disabled_apis:
             raise Refused.because("accessNotConfigured")
         self.faults.check_action(request.action)

@@ -3,13 +3,11 @@
 # ruff: noqa: N802  (Google chooses the method names)
 
 import itertools
-import re
 from datetime import UTC, datetime
 
-from tests.testcloud.gcp.protocol import PROJECT, TOKEN, Refused, Request, invalid, not_found, page
+from tests.testcloud.gcp import needs
+from tests.testcloud.gcp.protocol import PROJECT, Refused, Request, not_found, page
 from tests.testcloud.gcs import GcsObjects, Refusal
-
-_READS = ("GET", "HEAD", "LIST")
 
 
 class Buckets:
@@ -70,10 +68,7 @@ class Buckets:
         """The policy of a user's bucket counts as a leftover while it grants anything."""
         name, policy = request.path.split("/")[1], request.body
         bindings = policy.get("bindings", [])
-        if any(
-            "objectListPrefix" in b.get("condition", {}).get("expression", "") for b in bindings
-        ):
-            raise invalid("objectListPrefix is supported only in Credential Access Boundaries.")
+        self._access.accept(name, policy)
         if name not in self._buckets:
             self._project.resources.pop(request.path, None)
             if any(m.startswith("serviceAccount:") for b in bindings for m in b["members"]):
@@ -83,39 +78,19 @@ class Buckets:
             raise Refused(
                 412, "conditionNotMet", "A pre-condition that you specified did not hold."
             )
-        if policy.get("version") != 3 and any("condition" in binding for binding in bindings):
-            raise invalid("A policy with conditions must have version 3.")
         self._policies[name] = policy | {"etag": next(self._etags)}
         return self._policies[name]
 
     def _authorize(self, token, method, bucket, name):
-        """A node's token is the address of its service account."""
+        """A listing is checked on the bucket itself."""
+        resource = f"projects/_/buckets/{bucket}" + ("" if method == "LIST" else f"/objects/{name}")
         with self._lock:
             policy = self._project.resources.get(f"b/{bucket}/iam") or self._policy(bucket)
-            if bucket in self._buckets and "storage.objects.create" in self._access.permissions(
-                token
-            ):
-                return
-        grants = (
-            b for b in policy.get("bindings", []) if f"serviceAccount:{token}" in b["members"]
-        )
-        if token != TOKEN and not any(_allows(grant, method, bucket, name) for grant in grants):
-            raise Refusal(403, "AccessDenied", f"{token} may not {method} {bucket}/{name}")
+            asked = needs.of_object(method, name in self.objects.buckets.get(bucket, {}))
+            lacking = self._access.first_lacking(token, asked, resource, (bucket, policy))
+        if lacking:
+            raise Refusal(403, "AccessDenied", f"{token} does not have {lacking} access to {name}")
 
     def _policy(self, name):
         policy = self._policies.get(name, {"etag": "CAE=", "version": 1})
         return self._project.with_deleted_accounts_marked(policy)
-
-
-def _allows(binding, method, bucket, name):
-    """Of the conditions' language, it knows alternatives of equality and `startsWith`."""
-    if binding["role"] != "roles/storage.objectUser" and method not in _READS:
-        return False
-    if "condition" not in binding:
-        return True
-    resource = f"projects/_/buckets/{bucket}" + ("" if method == "LIST" else f"/objects/{name}")
-    tests = (
-        re.fullmatch(r'resource\.name(?: == "(.*)"|\.startsWith\("(.*)"\))', test).groups()
-        for test in binding["condition"]["expression"].split(" || ")
-    )
-    return any(resource.startswith(start) if start else resource == whole for whole, start in tests)

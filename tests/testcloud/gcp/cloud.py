@@ -223,8 +223,16 @@ class GcpTestCloud:
         self._ask("account.set_price", region, market, part, usd)
 
     def deny(self, *permissions):
-        """Leave permissions out of testIamPermissions. Requests still work."""
-        self._ask("account.deny", permissions)
+        """Take permissions out of the user's role."""
+        self._ask("access.deny", permissions)
+
+    def allow_controllers(self):
+        """Give the user what the manual adds for a controller in the cloud."""
+        self._ask("access.allow_controllers")
+
+    def denials(self):
+        """Each permission that a request has lacked, as (token, permission, resource)."""
+        return self._ask("access.denials.copy")
 
     def disable_api(self, name):
         """Turn off an API such as "file"."""
@@ -234,9 +242,13 @@ class GcpTestCloud:
         """Undo what was set of quotas, prices, permissions and APIs."""
         self._ask("account.reset")
 
-    def lag_grants(self, questions):
+    def lag_grants(self, seconds):
+        """Set how old a grant to a service account must be to hold."""
+        self._ask("access.lag.set", seconds)
+
+    def lag_roles(self, questions):
         """A node's role holds only once it has asked this often for its permissions."""
-        self._ask("access.lag", questions)
+        self._ask("access.lag_until_asked", questions)
 
     def bake_into_images(self, script):
         """Root runs it on each new machine, before sshd starts."""

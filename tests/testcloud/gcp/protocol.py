@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from tests.testcloud.permissions import USER
+
 PROJECT = "test-project"
-TOKEN = "testing"
+TOKEN = USER
 LINK = "https://www.googleapis.com/compute/v1/"
 PAGE_SIZE = 3  # small, so that a client which ignores pages is found out
 ZONES = {

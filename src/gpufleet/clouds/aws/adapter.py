@@ -17,7 +17,7 @@ from gpufleet.clouds.aws import (
     signals,
     tagged,
 )
-from gpufleet.clouds.aws.api import Api
+from gpufleet.clouds.aws.api import Api, ApiError
 from gpufleet.clouds.base import Check, CloudAdapter, CloudError, LaunchError, MachineState, Tagged
 from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Signals
@@ -129,6 +129,17 @@ class AwsAdapter(CloudAdapter):
             PolicyName="gpufleet-control",
             PolicyDocument=json.dumps(permissions.policy([*permissions.READ, *permissions.BUILD])),
         )
+
+    def control_is_in_force(self) -> bool:
+        """Each service learns of a role's new policy by itself."""
+        try:
+            api.enabled_regions()
+            Api("iam").call("list_roles", MaxItems=1)
+        except ApiError as error:
+            if error.code not in ("UnauthorizedOperation", "AccessDenied"):
+                raise
+            return False
+        return True
 
     def checkup(self, regions: Sequence[str]) -> list[Check]:
         return checkup.run(regions)
