@@ -103,6 +103,7 @@ def test_a_node_on_aws_has_what_its_role_is_granted_once_that_holds(cloud, monke
     for request in (beside.read, beside.children, beside.delete):
         with pytest.raises(StoreError, match="AccessDenied"):
             request("a")
+    assert aws.bucket_region(REGION, "team") == "us-east-1"
     with pytest.raises(CloudError, match="UnauthorizedOperation"):
         aws.regions()
 

@@ -107,7 +107,8 @@ class Policies:
         for need in asked:
             context = {"aws:RequestedRegion": region, **need.context}
             if not self._allows(key, Need(need.action, need.resource, context)):
-                self.denials.append((key, need.action, need.resource))
+                if key:  # a request with none only asks where a bucket is
+                    self.denials.append((key, need.action, need.resource))
                 print("denied:", key, need, flush=True)
                 return (
                     f"User: {_principal(key)} is not authorized to perform: {need.action} on "

@@ -24,9 +24,9 @@ _MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, RuntimeError)
 class ApiError(CloudError):
     """AWS answered, with an error code."""
 
-    def __init__(self, message: str, code: str) -> None:
+    def __init__(self, message: str, code: str, headers: Mapping[str, str] = {}) -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.headers = code, headers
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class Api:
             yield
         except ClientError as error:
             code = error.response.get("Error", {}).get("Code") or ""
-            raise ApiError(f"{source}: {error}", code) from error
+            headers = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+            raise ApiError(f"{source}: {error}", code, headers) from error
         except BotoCoreError as error:
             raise CloudError(f"{source}: {error}") from error
         except KeyError as error:

@@ -23,7 +23,13 @@ def exists(region: str, name: str, account: str) -> bool:
 
 
 def region_of(near: str, name: str) -> str:
-    return str(Api("s3", near).call("head_bucket", Bucket=name).get("BucketRegion", ""))
+    """S3 refuses a caller who may list only a prefix, but its refusal names the region too."""
+    try:
+        return str(Api("s3", near).call("head_bucket", Bucket=name).get("BucketRegion", ""))
+    except ApiError as error:
+        if region := error.headers.get("x-amz-bucket-region"):
+            return region
+        raise
 
 
 def grant(role: str, url: str) -> None:
