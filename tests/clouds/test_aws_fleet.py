@@ -104,18 +104,17 @@ def test_a_fleet_is_listed_as_pulumi_knows_it_and_deleted_whole(cloud, user, mon
 
 
 def test_the_documented_policy_covers_a_public_fleet_from_up_to_destroy(cloud, user):
-    user.stack(
-        "all",
-        clouds=["aws"],
-        gpu="A100:8",
-        market="spot",
-        regions=[REGION],
-        shared_storage="scratch",
-        aws={"s3_read": ["s3://some-data"]},
-    )
+    fleet = {"clouds": ["aws"], "gpu": "A100:8", "market": "spot", "regions": [REGION]}
+    fleet["shared_storage"] = "scratch"
+    user.stack("all", **fleet, aws={"s3_read": ["s3://some-data"]}, tags={"old": "1"})
     user.json("select", "--stack", "all", "--catalog", FIXTURES / "catalog")
     user.shell("pulumi up --stack all --yes --skip-preview")
     assert {resource.id for resource in everything()} == recorded_ids(user)
+    machines = cloud.machines()
+    user.stack("all", **fleet, disk_gib=730, ssh_cidrs=["192.0.2.1/32"], tags={"new": "1"})
+    user.json("select", "--stack", "all", "--catalog", FIXTURES / "catalog")
+    user.shell("pulumi up --stack all --yes --skip-preview")
+    assert cloud.machines() == machines
     user.shell("pulumi destroy --stack all --yes --skip-preview")
 
     assert everything() == []

@@ -47,8 +47,8 @@ READ = (
                 DescribeNetworkInterfaceAttribute DescribeNetworkInterfaces DescribePlacementGroups
                 DescribePrefixLists DescribeRegions DescribeRouteTables DescribeSecurityGroups
                 DescribeSpotInstanceRequests DescribeSpotPriceHistory DescribeSubnets DescribeTags
-                DescribeVolumes DescribeVpcAttribute DescribeVpcEndpoints DescribeVpcs
-                GetConsoleOutput GetSpotPlacementScores""",
+                DescribeVolumes DescribeVolumesModifications DescribeVpcAttribute
+                DescribeVpcEndpoints DescribeVpcs GetConsoleOutput GetSpotPlacementScores""",
             ),
             *_of(
                 "elasticfilesystem",
@@ -78,7 +78,7 @@ BUILD = (
                 CreateNetworkInterface CreatePlacementGroup CreateRoute CreateRouteTable
                 CreateSecurityGroup CreateSubnet CreateTags CreateVpc CreateVpcEndpoint DeleteTags
                 ImportKeyPair ModifyInstanceAttribute ModifyVolume ModifyVpcAttribute
-                ModifyVpcEndpoint RunInstances StartInstances StopInstances""",
+                ModifyVpcEndpoint ReplaceRoute RunInstances StartInstances StopInstances""",
             ),
             *_of(
                 "elasticfilesystem", "CreateFileSystem CreateMountTarget TagResource UntagResource"
