@@ -43,12 +43,15 @@ def one_gpu(workspace):
 
 def test_two_nodes_pass_the_gate_and_join_over_nccl(workspace):
     workspace.write("add.py", SUM_OVER_NCCL)
-    workspace.job(fleet=FLEET, accept={"min_ratio": 0.1}, engine="torchrun", run="python add.py")
+    # The built-in tests leave local nodes alone.
+    write_scenario(workspace, "gate", {name: (name, {}) for name in ("Matmul", "AllReduce")})
+    accept = {"scenario": "gate.toml", "min_ratio": 0.1}
+    workspace.job(fleet=FLEET, accept=accept, engine="torchrun", run="python add.py")
 
     done = workspace.gpufleet("run", "job.yaml", "-o", "out")
 
     assert done.stderr.count("the sum is 3 on cuda:0") == 2
-    outcomes = Results.read(workspace.root / "out/accept/1").outcomes
+    outcomes = [o for n in "12" for o in Results.read(workspace.root / "out/accept" / n).outcomes]
     assert {outcome.workload for outcome in outcomes} == {"Matmul", "AllReduce"}
     assert all("GPU" in outcome.measurement.metric for outcome in outcomes)
 

@@ -43,4 +43,4 @@ for fold in range(options.pop("folds", 1)):
     results.append([history, [each.tolist() for each in trainer.model.parameters()]])
     trainer.save_model()
 with open("result.json", "w") as file:  # noqa: PTH123
-    json.dump(results, file)
+    json.dump(results, file, sort_keys=True)  # the Trainer sorts the history that it saves

@@ -51,14 +51,17 @@ def with_deepspeed(model):
     return engine, learn, engine.save_checkpoint, engine.load_checkpoint
 
 
-dist.init_process_group("gloo")
+device = os.environ.get("DEVICE", "cpu")
+dist.init_process_group("gloo" if device == "cpu" else "nccl")
 torch.manual_seed(0)
 network = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2))
+network.to(device)
 model, learn, save, load = {"fsdp": with_fsdp, "deepspeed": with_deepspeed}[sys.argv[1]](network)
 checkpoints = Checkpoints(save, load, every=10)
 losses = Path("losses.txt").open("a")  # noqa: SIM115
 for step in range(checkpoints.resume() + 1, 41):
     x = torch.randn(8, 4, generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
+    x = x.to(device)
     learn(loss := (model(x) - x[:, :2].sin()).square().mean())
     print(step, loss.item(), file=losses)
     checkpoints.step(step)
