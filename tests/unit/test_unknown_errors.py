@@ -3,12 +3,16 @@
 import pytest
 
 from gpufleet.fleet.unknown_errors import error_line
-
-STACK = "  pulumi:pulumi:Stack (p-train):\n    error: update failed\n"
+from gpufleet.stack.events import Diagnostic
 
 
 def failed(kind, name, error="Novel: no"):
-    return f"pulumi up failed:\n{STACK}  {kind} ({name}):\n    warning: slow\n    error: {error}"
+    urn = f"urn:pulumi:train::p::gpufleet:aws:Fleet${kind}::{name}"
+    return [
+        Diagnostic("error", "update failed", "urn:pulumi:train::p::pulumi:pulumi:Stack::p-train"),
+        Diagnostic("warning", "slow", urn),
+        Diagnostic("error", error, urn),
+    ]
 
 
 def test_the_clouds_words_end_the_line_however_the_provider_wraps_them():
@@ -25,6 +29,7 @@ def test_the_clouds_words_end_the_line_however_the_provider_wraps_them():
     [
         ("aws:s3:Bucket", "the-users-own"),
         ("aws:ec2:Vpc", "us-west-2"),
+        ("aws:ec2:Vpc", "us-east-20"),
         ("pulumi:providers:aws", "us-east-2"),
         ("pulumi-python:dynamic:gpufleet:Folder", "us-east-2-node-0"),
     ],

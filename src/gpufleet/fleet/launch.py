@@ -164,7 +164,7 @@ class Launch:
         self, error: PulumiError, placement: Placement, unknown: UnknownErrors
     ) -> Refusal:
         """Releases what came up, and rules the region out for this launch alone."""
-        line = error_line(str(error), placement.region)
+        line = error_line(error.diagnostics, placement.region)
         if line is None or self._standing.machines:  # a move may have failed after it landed
             raise error
         unknown.note(described(placement), line, str(error))

@@ -1,29 +1,35 @@
 """Keeps the launch errors that no adapter recognises, while a few other regions are tried."""
 
 import os
-import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gpufleet.errors import GpufleetError
 from gpufleet.home import home
+from gpufleet.stack.events import Diagnostic
 
 MOST_TRIED = 3
 _LINE_LENGTH = 300
 
 
-def error_line(diagnostics: str, region: str) -> str | None:
+def error_line(diagnostics: Iterable[Diagnostic], region: str) -> str | None:
     """Returns the first error of a cloud resource of the fleet in that region, in one line.
 
     Any other error, such as one in the user's program, would be the same everywhere.
     """
-    resource = rf"^ *(?!pulumi|gpufleet)\S+:\S+ \(({re.escape(region)}(?:-\S+)?)\):\n"
-    found = re.search(rf"{resource}(?:    .*\n)*? +error: (.*(?:\n\s+\* .*)?)", diagnostics, re.M)
-    if not found:
-        return None
-    error = " ".join(found[2].split())
-    # The providers put their own steps first, and the cloud's words last.
-    return f"{found[1]}: {error if len(error) <= _LINE_LENGTH else '...' + error[-_LINE_LENGTH:]}"
+    for said in diagnostics:
+        kind, name = said.resource
+        is_ours = f"{name}-".startswith(f"{region}-") and not kind.startswith(("pulumi", "gpufleet"))
+        if said.severity == "error" and is_ours:
+            return f"{name}: {one_line(said.message)}"
+    return None
+
+
+def one_line(error: str) -> str:
+    """Shortens an error from the front, since the cloud's words come after the provider's."""
+    line = " ".join(error.split())
+    return line if len(line) <= _LINE_LENGTH else f"...{line[-_LINE_LENGTH:]}"
 
 
 @dataclass

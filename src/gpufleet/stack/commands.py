@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet import tools
-from gpufleet.clouds.base import FAILOVER_HINT
 from gpufleet.errors import GpufleetError
 from gpufleet.progress import log
+from gpufleet.stack import events
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.process import follow
 
 PREVIEW_SECONDS = 900
 
-_OWN_TRACEBACK = re.compile(
-    r"Traceback \(most recent call last\):(?:\n {4}.*|\n(?=\n))*\n +gpufleet\.[\w.]+: (.*)"
-)
 _OUTER_FRAMES = re.compile(r'(?m)^ +File ".*\n(?: {4,}(?!File ").*\n)*(?= +File ")')
-_FINISHED_STEP = re.compile(r"\s*[-+~]+\s+(\S+) (\S+) (created|deleted|updated|replaced)\b")
 
 
 class PulumiError(GpufleetError):
     """Pulumi failed. The message holds its diagnostics."""
+
+    def __init__(self, message: str, diagnostics: Sequence[events.Diagnostic] = ()) -> None:
+        super().__init__(message)
+        self.diagnostics = diagnostics
 
 
 def ask(backend: Backend, folder: Path, *arguments: str, local: bool = False) -> str:
@@ -75,7 +75,7 @@ def preview(
     if child.returncode or not plan:
         said = [d["message"] for d in plan.get("diagnostics", []) if d.get("severity") == "error"]
         # A traceback's frames are mostly the SDK's. The last says where it went wrong.
-        brief = _OUTER_FRAMES.sub("", diagnostics("\n".join(said) or complaints))
+        brief = _OUTER_FRAMES.sub("", events.tidied("\n".join(said) or complaints))
         raise PulumiError(brief or "pulumi preview failed")
     return list(plan.get("steps", []))
 
@@ -89,27 +89,20 @@ def update(
 ) -> None:
     """Runs `up`, `destroy` or `refresh`, and shows each step as it finishes."""
     exit_code, output = follow(
-        _command(*arguments, "--yes", "--skip-preview", "--suppress-outputs"),
+        _command(*arguments, "--yes", "--skip-preview", "--json"),
         cwd=folder,
         env=_environment(backend, local),
         on_line=_show,
         cancel=cancel,
     )
     if exit_code:
-        raise PulumiError(f"pulumi {arguments[0]} failed:\n{diagnostics(output)}")
-
-
-def diagnostics(output: str) -> str:
-    # A dynamic provider reports even our own plain errors with a traceback.
-    output = _OWN_TRACEBACK.sub(r"\1", output)
-    _, found, rest = output.partition("\nDiagnostics:\n")
-    lines = (rest.partition("\nResources:")[0] if found else output).strip("\n").splitlines()
-    return "\n".join(line for line in lines[-200:] if line.strip() and FAILOVER_HINT not in line)
+        said = events.diagnostics_in(map(events.parse_event, output.split("\n")))
+        raise PulumiError(f"pulumi {arguments[0]} failed:\n{events.rendered(said)}", said)
 
 
 def _show(line: str) -> None:
-    if (step := _FINISHED_STEP.match(line)) and not step[1].startswith(("gpufleet:", "pulumi:")):
-        log.info("  %s %s (%s)", step[3], step[2], step[1].rpartition(":")[2])
+    if step := events.finished_step(events.parse_event(line)):
+        log.info("  %s", step)
 
 
 def _command(*arguments: str) -> list[str]:
