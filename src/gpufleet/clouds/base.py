@@ -115,8 +115,8 @@ class CloudAdapter:
         """From when the cloud bills each machine that it still lists, in epoch seconds."""
         return {}
 
-    def end_machine(self, region: str, machine_id: str) -> None:
-        """Ends it for good, even if stopped, without waiting. One that is gone is no error."""
+    def end_machine(self, region: str, machine_id: str) -> bool:
+        """Ends it for good, even if stopped, without waiting. Tells whether the cloud knew it."""
         raise NotImplementedError
 
     def stop_machines(self, region: str, ids: Sequence[str]) -> None:
@@ -178,6 +178,10 @@ class CloudAdapter:
 
     def end_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
         """Ends every machine with all of these tags, without waiting, and returns their ids."""
+        return []
+
+    def ending_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
+        """Returns the machines with these tags that no longer run, and have not yet ended."""
         return []
 
     def has_bucket(self, region: str, name: str) -> bool:

@@ -24,8 +24,9 @@ class LocalAdapter(CloudAdapter):
     def machine_states(self, region: str, ids: Sequence[str]) -> dict[str, MachineState]:
         return {id_: _state_of(Path(id_)) for id_ in ids}
 
-    def end_machine(self, region: str, machine_id: str) -> None:
+    def end_machine(self, region: str, machine_id: str) -> bool:
         destroy_folder(machine_id)
+        return True
 
     def stop_machines(self, region: str, ids: Sequence[str]) -> None:
         for machine_id in ids:

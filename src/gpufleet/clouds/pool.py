@@ -112,8 +112,9 @@ class PoolAdapter(CloudAdapter):
 
         return dict(zip(ids, each(state, ids), strict=True))
 
-    def end_machine(self, region: str, machine_id: str) -> None:
+    def end_machine(self, region: str, machine_id: str) -> bool:
         release(machine_id)
+        return True
 
     def translate(self, diagnostics: str, offer: Offer) -> LaunchError | None:
         for line in diagnostics.splitlines():

@@ -1,7 +1,7 @@
 """`up`: builds a fleet in the best place that will have it, and leaves nothing where none did."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,11 @@ from gpufleet.fleet.launch_options import LaunchOptions, Proposal
 from gpufleet.fleet.ownership import refuse_if_up_elsewhere
 from gpufleet.fleet.pinning import pinned
 from gpufleet.fleet.recording import record, write_placement
+from gpufleet.fleet.releasing import (
+    places_with_ending_machines,
+    release_machines,
+    wait_for_ending_machines,
+)
 from gpufleet.fleet.repair import destroy, forget_ended_machines, settled_state
 from gpufleet.fleet.standing import Standing, read_standing
 from gpufleet.fleet.stopped import note_fresh_addresses, start_the_stopped
@@ -36,8 +41,9 @@ from gpufleet.spec.stack_file import read_stack_file
 from gpufleet.stack.lookup import live_inventory
 from gpufleet.stack.process import Cancelled
 from gpufleet.stack.project import Project
+from gpufleet.stack.pruning import held_by_machines, placement_groups
 from gpufleet.stack.pulumi_cli import PulumiError, Stack
-from gpufleet.stack.state import StackState
+from gpufleet.stack.state import BuiltFleet, StackState
 
 PASSING_FAULT_PAUSES = (2, 5, 15, 30)
 FIRST_ROUND_PAUSE_SECONDS = 5.0
@@ -149,8 +155,9 @@ class Launch:
                 if unknown.lines:
                     log.warning("%s", unknown.report())
                 raise
-            if len(self._refused_regions(placement.region)) >= MOST_NETWORKS_LEFT_BEHIND:
-                self._drop_refused_regions(placement.region)
+            if len(self._refused_regions([placement.region])) >= MOST_NETWORKS_LEFT_BEHIND:
+                ending = places_with_ending_machines(self._stack, self._state)
+                self._drop_refused_regions([placement.region, *(p.region for p in ending)])
             try:
                 return self._build(placement)
             except TryElsewhere as refusal:
@@ -218,8 +225,9 @@ class Launch:
         self._options.on_try(placement)
         pauses = iter(PASSING_FAULT_PAUSES)
         while True:
+            ending = places_with_ending_machines(self._stack, self._state)
             try:
-                self._up(placement, local)
+                self._up(placement, local, ending)
                 return self._note(placement, "granted")
             except TryAgain as fault:
                 if (pause := next(pauses, None)) is None:
@@ -228,6 +236,11 @@ class Launch:
                 self._pause(pause)
             except TryElsewhere as refusal:
                 log.warning("refused: %s", refusal)
+                near = [where for where in ending if where.region == placement.region]
+                if near and (refusal.cause == "quota" or self._is_reserved(placement)):
+                    # The room may be taken by the very machines that these replace.
+                    wait_for_ending_machines(self._stack, near, self._options.cancel)
+                    continue
                 remember_refusal(self._stack.backend.records, refusal)
                 if refusal.cause == "capacity":
                     self._note(placement, "refused")
@@ -238,9 +251,11 @@ class Launch:
         """Only new nodes from the open market say anything about a place."""
         offer, running = offer_of(placement), self._standing.running
         kept = running.nodes if running and running.offer.place == offer.place else 0
-        reserved = self._fleet.reservation_for(offer.cloud, offer.zone, offer.machine, offer.market)
-        if (new := self._fleet.nodes - kept) > 0 and not reserved:
+        if (new := self._fleet.nodes - kept) > 0 and not self._is_reserved(placement):
             note_launch(self._stack.backend.records, "launch", offer, new, outcome)
+
+    def _is_reserved(self, at: Placement) -> bool:
+        return bool(self._fleet.reservation_for(at.cloud, at.zone, at.machine, at.market))
 
     def _check_losses(self, local: bool) -> None:
         doomed = self._stack.doomed(self._project, local=local)
@@ -248,13 +263,19 @@ class Launch:
             self._options.approve_shrinking(fewer)
         self._losses_checked = True
 
-    def _up(self, placement: Placement, local: bool) -> None:
+    def _up(self, placement: Placement, local: bool, ending: Sequence[Placement]) -> None:
+        assert self._state
+        update = partial(self._stack.up, self._project, local=local, cancel=self._options.cancel)
         try:
             with (
                 step(f"Launching {counted(self._fleet.nodes, 'node')}: {described(placement)}"),
                 self._deleting_files_not_wanted(placement),
             ):
-                self._stack.up(self._project, local=local, cancel=self._options.cancel)
+                if not update(held=_left_behind(self._state, ending, placement)):
+                    if places_with_ending_machines(self._stack, self._state):
+                        log.info("  what the old machines still hold goes with the next up or down")
+                    else:
+                        update()
         except PulumiError as error:
             cloud = adapter_for(placement.cloud, placement.project)
             if (meaning := cloud.translate(str(error), offer_of(placement))) is None:
@@ -289,7 +310,10 @@ class Launch:
         self._standing = replace(self._standing, machines=survivors)
         if new := [machine.urn for machine in state.machines if machine.id not in standing]:
             with step(f"Releasing the {counted(len(new), 'node')} that did come up"):
-                destroy(self._stack, state, only=new)
+                if state.interrupted:  # only a destroy keeps the sign of that
+                    destroy(self._stack, state, only=new)
+                else:
+                    self._state = release_machines(self._stack, state, new)
         return len(new)
 
     def _has_landed(self) -> bool:
@@ -310,6 +334,10 @@ class Launch:
         """Leaves the stack as it was found: empty, or with what already stood."""
         stood = self._standing.placement
         if stood is None or not (self._standing.machines or self._standing.has_files):
+            is_free = not self._fleet.private and self._fleet.shared_storage == "none"
+            if is_free and self._leaves_it_to_the_run():
+                self._release_new_machines()
+                return
             with step("The launch did not succeed; removing what it had made"):
                 regions = self._regions(self._stack.state())
                 tear_down(self._stack, delete_storage=True)
@@ -319,14 +347,20 @@ class Launch:
         self._drop_refused_regions()
         write_placement(self._file, stood)
 
-    def _refused_regions(self, spared: str | None = None) -> list[str]:
+    def _leaves_it_to_the_run(self) -> bool:
+        """Tells whether a teardown would hold up a recovery. The run's end will see to it."""
+        return self._options.recovering and bool(
+            places_with_ending_machines(self._stack, self._stack.state())
+        )
+
+    def _refused_regions(self, spared: Sequence[str] = ()) -> list[str]:
         """The URNs of the fleets that were begun in vain."""
         stood = self._standing.placement
-        wanted = (spared, stood.region if stood else None)
+        wanted = (*spared, stood.region if stood else None)
         fleets = self._state.fleets if self._state else ()
         return [fleet.urn for fleet in fleets if fleet.placement.region not in wanted]
 
-    def _drop_refused_regions(self, spared: str | None = None) -> None:
+    def _drop_refused_regions(self, spared: Sequence[str] = ()) -> None:
         if urns := self._refused_regions(spared):
             with step(f"Removing what was built in {counted(len(urns), 'region')} that refused"):
                 destroy(self._stack, before := self._stack.state() or StackState(), only=urns)
@@ -340,3 +374,15 @@ class Launch:
     def _pause(self, seconds: float) -> None:
         if self._options.cancel.wait(seconds):
             raise Cancelled("cancelled")
+
+
+def _left_behind(state: StackState, ending: Sequence[Placement], aim: Placement) -> set[str]:
+    """Returns what ending machines hold, in each fleet that an update might take a part of."""
+
+    def stays_whole(fleet: BuiltFleet) -> bool:
+        is_there = (fleet.placement.zone, fleet.placement.machine) == (aim.zone, aim.machine)
+        return is_there and len(placement_groups(fleet.members)) <= 1
+
+    regions = {where.region for where in ending}
+    changed = [f for f in state.fleets if f.placement.region in regions and not stays_whole(f)]
+    return {part["urn"] for fleet in changed for part in held_by_machines(fleet.members)}

@@ -13,7 +13,12 @@ from gpufleet.errors import GpufleetError
 from gpufleet.fleet.guards import described
 from gpufleet.fleet.launch import FIRST_ROUND_PAUSE_SECONDS, LONGEST_ROUND_PAUSE_SECONDS
 from gpufleet.fleet.launch_options import LaunchOptions
-from gpufleet.fleet.repair import ENDING_SECONDS, settled_state
+from gpufleet.fleet.releasing import (
+    places_with_ending_machines,
+    release_machines,
+    wait_for_ending_machines,
+)
+from gpufleet.fleet.repair import settled_state
 from gpufleet.fleet.stopped import note_fresh_addresses, start_the_stopped
 from gpufleet.market.appraisal import NoPlace
 from gpufleet.market.need import offer_of
@@ -26,8 +31,6 @@ from gpufleet.stack.project import Project
 from gpufleet.stack.pulumi_cli import PulumiError, Stack
 from gpufleet.stack.state import BuiltFleet, Machine, StackState
 from gpufleet.stack.targeted import Targeted
-
-_POLL_SECONDS = 2
 
 
 def is_own_program(project: Project, stack: str) -> bool:
@@ -61,7 +64,7 @@ class Replacement:
     def _try(self) -> Inventory:
         state = settled_state(self._stack) or StackState()
         refreshed = start_the_stopped(self._stack, state, self._options, approve=None)
-        self._forget(self._lost(self._fleet().hosts))
+        self._release(self._lost(self._fleet().hosts))
         fleet = self._fleet()
         if why := _unwanted(self._pulumi.preview(fleet.urn), fleet, len(self._was.nodes)):
             raise GpufleetError(
@@ -71,6 +74,7 @@ class Replacement:
         self._pause(0)
         self._options.on_try(fleet.placement)
         self.may_be_billing = True
+        ending = places_with_ending_machines(self._stack, state)
         try:
             with step(f"Replacing what was lost: {described(fleet.placement)}"):
                 self._pulumi.up(fleet.urn, self._options.cancel)
@@ -80,6 +84,9 @@ class Replacement:
             self._options.on_refusal(str(meaning or error), released)
             if meaning is None:
                 raise
+            if ending and isinstance(meaning, TryElsewhere) and meaning.cause == "quota":
+                wait_for_ending_machines(self._stack, ending, self._options.cancel)
+                return self._try()
             raise meaning from error
         if (inventory := self._fleet().inventory) is None:
             raise GpufleetError(f"{self._stack.name} is only partly built; run `pulumi up`")
@@ -108,21 +115,13 @@ class Replacement:
         """End the nodes that a failed update did make, and return their number."""
         ids = {machine.id for machine in kept}
         new = [machine for machine in self._fleet().machines if machine.id not in ids]
-        self._forget(new)
+        self._release(new)
         self.may_be_billing = False
         return len(new)
 
-    def _forget(self, machines: Sequence[Machine]) -> None:
-        """End the machines, and wait until Pulumi too finds them gone."""
-        urns, deadline = {m.urn for m in machines}, time.monotonic() + ENDING_SECONDS
-        for machine in machines:
-            self._cloud.end_machine(self._was.region, machine.id)
-        while urns:
-            self._pulumi.refresh(sorted(urns))
-            if urns := urns & {machine.urn for machine in self._fleet().hosts}:
-                if time.monotonic() > deadline:
-                    raise GpufleetError(f"the cloud has not ended {', '.join(sorted(urns))}")
-                self._pause(_POLL_SECONDS)
+    def _release(self, machines: Sequence[Machine]) -> None:
+        if urns := [machine.urn for machine in machines]:
+            release_machines(self._stack, self._stack.state() or StackState(), urns)
 
     def _pause(self, seconds: float) -> None:
         if self._options.cancel.wait(seconds):

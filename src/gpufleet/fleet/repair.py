@@ -3,17 +3,22 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from gpufleet.clouds import RENTED, CloudError, adapter_for, pool
 from gpufleet.clouds.base import ENDED, LISTING_LAG_SECONDS, SHARED_FILES, has_ended
 from gpufleet.fleet.kept_files import take_back_kept_files
 from gpufleet.fleet.ownership import own_tags, tagged_with
+from gpufleet.fleet.releasing import (
+    places_with_ending_machines,
+    release_machines,
+    wait_for_ending_machines,
+)
 from gpufleet.fleet.standing import read_standing
 from gpufleet.progress import counted, log, step
 from gpufleet.stack.pulumi_cli import PulumiError, Stack
 from gpufleet.stack.state import BuiltFleet, StackState
 
-ENDING_SECONDS = 900
 _LISTING_PAUSE_SECONDS = 3
 
 
@@ -44,14 +49,21 @@ def forget_ended_machines(stack: Stack, state: StackState) -> StackState:
     if not ended:
         return state
     with step(f"Releasing {counted(len(ended), 'machine')} that the cloud has ended"):
-        destroy(stack, state, only=ended)
-    return stack.state() or StackState()
+        return release_machines(stack, state, ended)
 
 
 def destroy(stack: Stack, state: StackState, only: Sequence[str] | None = None) -> None:
     """Destroys the stack, or `only` these URNs, whether or not the cloud still has them."""
-    if only and state.relied_on.intersection(only):
-        state, only = _sparing_the_users_resources(stack, state, only)
+    doomed = [f for f in state.fleets if only is None or {f.urn, *f.hourly_urns}.intersection(only)]
+    ending = places_with_ending_machines(stack, replace(state, fleets=tuple(doomed)))
+    if ending or (only and state.relied_on.intersection(only)):
+        # Pulumi would first delete what the user has built on a machine, such as a volume in its
+        # zone. And it would not wait for a released one before it deletes the placement group.
+        hosts = {m.urn for f in doomed for m in f.hosts if only is None or {m.urn, f.urn} & {*only}}
+        only = only and [urn for urn in only if urn not in hosts | state.relied_on]
+        if hosts:
+            state = release_machines(stack, state, hosts)
+        wait_for_ending_machines(stack, [fleet.placement for fleet in doomed])
     if any(fleet.placement.cloud == "gcp" and fleet.hosts for fleet in state.fleets):
         stack.refresh(local=False)  # Google's provider fails to delete a machine that is gone
         return _destroy(stack, state, only, _left_of(only, state, stack.state()))
@@ -91,29 +103,6 @@ def _destroy(
         stack.release_files(doomed)
     nodes_left = sum(m.urn not in (only or ()) for fleet in spared for m in fleet.machines)
     stack.destroy(local=state.needs_no_plugin, only=targets, nodes_left=nodes_left)
-
-
-def _sparing_the_users_resources(
-    stack: Stack, state: StackState, urns: Sequence[str]
-) -> tuple[StackState, list[str]]:
-    """Ends the machines among `urns` without Pulumi, and returns what it can still destroy.
-
-    Pulumi would first delete whatever depends on them, such as a volume in their zone.
-    """
-    doomed = set()
-    for fleet in state.fleets:
-        cloud = adapter_for(fleet.placement.cloud, fleet.placement.project)
-        for machine in (m for m in fleet.hosts if m.urn in urns or fleet.urn in urns):
-            cloud.end_machine(fleet.placement.region, machine.id)
-            doomed.add(machine.urn)
-    deadline = time.monotonic() + ENDING_SECONDS
-    while left := doomed & _host_urns(state):
-        if time.monotonic() > deadline:
-            raise CloudError(f"the cloud has not ended {', '.join(sorted(left))}")
-        stack.refresh(local=state.needs_no_plugin)
-        state = stack.state() or StackState()
-        time.sleep(_LISTING_PAUSE_SECONDS if doomed & _host_urns(state) else 0)
-    return state, [urn for urn in urns if urn not in doomed | state.relied_on]
 
 
 def delete_unrecorded_machines(stack: Stack, state: StackState) -> set[str]:
@@ -157,13 +146,9 @@ def forget_unreachable_leases(stack: Stack) -> None:
         ids = [machine.id for machine in fleet.machines if fleet.placement.cloud == "pool"]
         states = pool.PoolAdapter().machine_states("pool", ids)
         for machine in (m for m in fleet.machines if states.get(m.id) == "unknown"):
-            stack.forget(machine.urn)
+            stack.forget([machine.urn])
             left = f"{pool.LEASE} and ~/{pool.folder_of(machine.id)}"
             log.warning("forgot node %d; if it comes back, remove %s there", machine.rank, left)
-
-
-def _host_urns(state: StackState) -> set[str]:
-    return {machine.urn for fleet in state.fleets for machine in fleet.hosts}
 
 
 def _ended(fleet: BuiltFleet) -> list[str]:

@@ -20,7 +20,9 @@ def error_line(diagnostics: Iterable[Diagnostic], region: str) -> str | None:
     """
     for said in diagnostics:
         kind, name = said.resource
-        is_ours = f"{name}-".startswith(f"{region}-") and not kind.startswith(("pulumi", "gpufleet"))
+        is_ours = f"{name}-".startswith(f"{region}-") and not kind.startswith(
+            ("pulumi", "gpufleet")
+        )
         if said.severity == "error" and is_ours:
             return f"{name}: {one_line(said.message)}"
     return None

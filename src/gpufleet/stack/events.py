@@ -44,7 +44,9 @@ def parse_event(line: str) -> Event:
 def finished_step(event: Event) -> str | None:
     """Describes the change to a cloud resource that the event reports, if it reports one."""
     step = event.get("resOutputsEvent", {}).get("metadata", {})
-    if (done := _DONE.get(step.get("op"))) and not step["type"].startswith(("gpufleet:", "pulumi:")):
+    if (done := _DONE.get(step.get("op"))) and not step["type"].startswith(
+        ("gpufleet:", "pulumi:")
+    ):
         kind, name = _type_and_name(step["urn"])
         return f"{done} {name} ({kind.rpartition(':')[2]})"
     return None

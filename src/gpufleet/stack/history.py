@@ -16,7 +16,7 @@ EVERYTHING = "gpufleet destroys everything"
 @dataclass(frozen=True)
 class Update:
     kind: str
-    """`update`, `destroy` or `refresh`."""
+    """`update`, `destroy` or `refresh`. A refresh that notes the nodes left counts as a destroy."""
     succeeded: bool
     started: float
     ended: float
@@ -45,7 +45,7 @@ def _update(entry: Mapping[str, Any]) -> Update:
     )
     left = entry.get("message", "").partition(NODES_LEFT)[2]
     return Update(
-        entry["kind"],
+        "destroy" if left else entry["kind"],
         entry["result"] == "succeeded",
         started,
         ended,

@@ -3,7 +3,7 @@
 import json
 import tempfile
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +12,10 @@ from typing import Any
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import each
 from gpufleet.spec.stack_edit import with_settings
-from gpufleet.stack import retention
+from gpufleet.stack import pruning, retention
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.commands import PulumiError as PulumiError
-from gpufleet.stack.commands import ask, update
+from gpufleet.stack.commands import ask, preview, update
 from gpufleet.stack.history import EVERYTHING, NODES_LEFT, Update, parse_history
 from gpufleet.stack.kept_files import KeptFiles
 from gpufleet.stack.locks import Locked, outlast_locks, read_locks
@@ -157,26 +157,46 @@ class Stack:
         in_state = settings_in_state(self.deployment() or {})
         return None if in_state is None else settings_to_add(stack_file, self.name, in_state)
 
-    def up(self, project: Project, *, local: bool, cancel: threading.Event | None = None) -> None:
+    def up(
+        self,
+        project: Project,
+        *,
+        local: bool,
+        cancel: threading.Event | None = None,
+        held: Collection[str] = (),
+    ) -> bool:
+        """Tells whether the update is whole. It deletes nothing that is `held`, or that those need."""
         self._keep_secrets_provider(project)
-        self._update(project.root, ["up"], local, cancel)
+        steps = self._steps(project, local) if held else []
+        deferred = pruning.deletions_to_defer(steps, self._resources(), held) if steps else set()
+        targets = {step["urn"] for step in steps} - deferred if deferred else ()
+        self._update(project.root, ["up", *(f"--target={urn}" for urn in targets)], local, cancel)
+        return not deferred
 
     def doomed(self, project: Project, *, local: bool) -> set[str]:
         """The URNs that `up` would delete or replace."""
         self._keep_secrets_provider(project)
         try:
-            plan = self._ask(project.root, "preview", "--json", local=local)
+            steps = self._steps(project, local)
         except PulumiError as error:
             raise PulumiError(
                 f"{error}\nTo see why, run: pulumi preview --stack {self.name}"
             ) from error
-        steps = json.loads(plan).get("steps", [])
         return {step["urn"] for step in steps if "delete" in step["op"] or "replace" in step["op"]}
 
-    def forget(self, urn: str) -> None:
-        """Drops a resource from the state, and leaves it as it is."""
+    def forget(self, urns: Collection[str]) -> None:
+        """Drops resources from the state, and leaves them as they are."""
+        deployment = self.deployment() or {}
+        if deployment.get("pending_operations"):  # an import would drop these
+            raise PulumiError(f"an update of {self.name} was killed; try again")
+        self._import(deployment, pruning.without(_resources(deployment), urns))
+
+    def note_nodes_left(self, nodes: int) -> None:
+        """Tells `cost` of nodes that left with no destroy, by an update that changes nothing."""
+        root = self._resources()[0]["urn"]
         with self._scratch_stack() as folder:
-            self._ask(folder, "state", "delete", urn, "--yes")
+            arguments = ["refresh", f"--target={root}", f"--message={NODES_LEFT}{nodes}"]
+            self._update(folder, arguments, True, None)
 
     def destroy(
         self, *, local: bool, only: Sequence[str] | None = None, nodes_left: int = 0
@@ -213,6 +233,13 @@ class Stack:
                     f"which is not your default. To use it, run: pulumi org set-default "
                     f"{organization}\nFor one of your own, run: pulumi stack init {self.name}"
                 )
+
+    def _steps(self, project: Project, local: bool) -> list[Mapping[str, Any]]:
+        self._mend()
+        return preview(self.backend, project.root, ["--stack", self.name], {}, local=local)
+
+    def _resources(self) -> list[Resource]:
+        return _resources(self.deployment() or {})
 
     def _left_files(self, deployment: dict[str, Any]) -> Sequence[Resource]:
         if retention.may_have_left_files(_resources(deployment)):

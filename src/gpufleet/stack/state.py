@@ -1,7 +1,7 @@
 """Reads what `pulumi stack export` prints. It trusts resources over outputs, which go stale."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -119,14 +119,15 @@ def parse_state(export: Mapping[str, Any]) -> StackState:
         any(map(_is_files, begun)),
         machines,
         urns=frozenset(resource["urn"] for resource in resources),
-        relied_on=_relied_on(resources, others),
+        relied_on=needed_by([r["urn"] for r in resources if r.get("id") in others], resources),
     )
 
 
-def _relied_on(resources: Sequence[Resource], own_ids: frozenset[str]) -> frozenset[str]:
-    urns: set[str] = set()
+def needed_by(dependents: Iterable[str], resources: Sequence[Resource]) -> frozenset[str]:
+    """Returns these URNs, and all that Pulumi could delete only together with one of them."""
+    urns = set(dependents)
     for resource in reversed(resources):  # the state lists each after all that it depends on
-        if resource["urn"] in urns or resource.get("id") in own_ids:
+        if resource["urn"] in urns:
             provider = resource.get("provider", "").rpartition("::")[0]
             urns.update([*resource.get("dependencies", ()), resource.get("parent", ""), provider])
     return frozenset(urns)

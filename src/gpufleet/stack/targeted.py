@@ -22,11 +22,6 @@ class Targeted:
     project: Project
     local: bool
 
-    def refresh(self, urns: Sequence[str]) -> None:
-        """Drop those that are gone from the state. A destroy would take their dependents too."""
-        with self._arguments(urns) as arguments:
-            update(self.stack.backend, self.project.root, ["refresh", *arguments], self.local, None)
-
     def preview(self, urn: str) -> list[Mapping[str, Any]]:
         """Return the steps that `up` would take, the unchanged too."""
         with self._arguments([urn], "--target-dependents") as arguments:

@@ -187,6 +187,8 @@ def _listing(request, kind, items):
 def _matches(item, expression):
     if not expression:
         return True
+    if both := re.fullmatch(r"\((.*)\) \((.*)\)", expression):
+        return all(_matches(item, each) for each in both.groups())
     if label := re.fullmatch(r"labels\.([\w-]+):\*", expression):
         return label[1] in item.get("labels", {})
     if test := re.fullmatch(r'(\w+) (eq|=) "(.*)"', expression):

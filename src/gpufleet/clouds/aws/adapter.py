@@ -40,9 +40,9 @@ class AwsAdapter(CloudAdapter):
         self._check_account()
         return instances.launch_times(region, ids)
 
-    def end_machine(self, region: str, machine_id: str) -> None:
+    def end_machine(self, region: str, machine_id: str) -> bool:
         self._check_account()
-        instances.terminate(region, machine_id)
+        return instances.terminate(region, machine_id)
 
     def stop_machines(self, region: str, ids: Sequence[str]) -> None:
         self._check_account()
@@ -109,6 +109,12 @@ class AwsAdapter(CloudAdapter):
         if ids:
             ec2.call("terminate_instances", InstanceIds=ids)
         return ids
+
+    def ending_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
+        wanted = {f"tag:{key}": [tags[key]] for key in tags}
+        rows = instances.matching(region, wanted | {"instance-state-name": ["shutting-down"]})
+        with Api("ec2", region).reading():
+            return [row["InstanceId"] for row in rows]
 
     def has_bucket(self, region: str, name: str) -> bool:
         self._check_account()

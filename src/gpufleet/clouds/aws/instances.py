@@ -61,12 +61,15 @@ def launch_times(region: str, ids: Sequence[str]) -> dict[str, float]:
         return {row["InstanceId"]: row["LaunchTime"].timestamp() for row in with_ids(region, ids)}
 
 
-def terminate(region: str, machine_id: str) -> None:
+def terminate(region: str, machine_id: str) -> bool:
+    """Tells whether EC2 knew the instance."""
     try:
         Api("ec2", region).call("terminate_instances", InstanceIds=[machine_id])
     except ApiError as error:
         if error.code not in _NO_SUCH_INSTANCE:
             raise
+        return False
+    return True
 
 
 def state_of(instance: Row) -> MachineState:

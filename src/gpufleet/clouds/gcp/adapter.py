@@ -45,8 +45,8 @@ class GcpAdapter(CloudAdapter):
     def launch_times(self, region: str, ids: Sequence[str]) -> dict[str, float]:
         return instances.launch_times(self._api, ids)
 
-    def end_machine(self, region: str, machine_id: str) -> None:
-        deletion.start_deleting(self._api, machine_id)
+    def end_machine(self, region: str, machine_id: str) -> bool:
+        return deletion.start_deleting(self._api, machine_id)
 
     def stop_machines(self, region: str, ids: Sequence[str]) -> None:
         each(lambda machine_id: power.stop(self._api, machine_id), ids)
@@ -105,11 +105,18 @@ class GcpAdapter(CloudAdapter):
         deletion.delete_all(self._api, resources)
 
     def end_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
-        wanted = {(key, self.tag_value(value)) for key, value in tags.items()}
-        found = Finder(self._api, self._required_project(), region).machines()
-        ids = [machine.id for machine in found if wanted <= machine.tags.items()]
+        ids = self._machines_with(region, tags)
         each(lambda machine_id: deletion.start_deleting(self._api, machine_id), ids)
         return ids
+
+    def ending_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
+        states = instances.states(self._api, self._machines_with(region, tags))
+        return [id_ for id_, state in states.items() if state in ("gone", "preempted")]
+
+    def _machines_with(self, region: str, tags: Mapping[str, str]) -> list[str]:
+        wanted = {(key, self.tag_value(value)) for key, value in tags.items()}
+        found = Finder(self._api, self._required_project(), region).machines()
+        return [machine.id for machine in found if wanted <= machine.tags.items()]
 
     def has_bucket(self, region: str, name: str) -> bool:
         return buckets.exists(self._api, self._required_project(), name)

@@ -35,9 +35,12 @@ def delete_all(api: Api, resources: Sequence[Tagged]) -> None:
         raise CloudError("\n".join(failures))
 
 
-def start_deleting(api: Api, machine_id: str) -> None:
+def start_deleting(api: Api, machine_id: str) -> bool:
+    """Tells whether GCP knew the machine."""
     with _unless_gone():
         api.call("DELETE", "compute", machine_id)
+        return True
+    return False
 
 
 def _delete(api: Api, resource: Tagged) -> None:

@@ -17,6 +17,8 @@ _STATES: dict[str, MachineState] = {
     **dict.fromkeys(["SUSPENDING", "SUSPENDED"], "stopped"),
 }
 _NAMES_PER_FILTER = 50
+_PREEMPTED = 'operationType = "compute.instances.preempted"'
+_DELETING = '(operationType = "delete") (status = "RUNNING")'
 _HOST_KEY = re.compile(r"(ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp\d+) AAAA[\w+/=]+")
 
 
@@ -82,13 +84,13 @@ def _states_in(api: Api, zone: str, ids: Sequence[str]) -> dict[str, MachineStat
     }
     if ended := {machine_id for machine_id, state in found.items() if state in ENDED}:
         with suppress(CloudError):  # they have ended, whatever the cause
-            found |= dict.fromkeys(ended & _preempted(api, zone), "preempted")
+            if any(state == "stopped" for state in found.values()):  # so is one that is deleted
+                found |= dict.fromkeys(ended & _targets(api, zone, _DELETING), "gone")
+            found |= dict.fromkeys(ended & _targets(api, zone, _PREEMPTED), "preempted")
     return found
 
 
-def _preempted(api: Api, zone: str) -> set[str]:
-    operations = api.compute_list(
-        f"{zone}/operations", filter='operationType = "compute.instances.preempted"'
-    )
+def _targets(api: Api, zone: str, operations_like: str) -> set[str]:
+    operations = api.compute_list(f"{zone}/operations", filter=operations_like)
     with reading("compute"):
         return {resource_path(operation["targetLink"]) for operation in operations}
