@@ -5,10 +5,12 @@ pyinfra imports every installed connector on every run, so the rest of gpufleet 
 
 from __future__ import annotations
 
+import atexit
 import io
 import shlex
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gevent
@@ -25,6 +27,7 @@ from pyinfra.connectors.util import (
 )
 
 from gpufleet.errors import GpufleetError
+from gpufleet.playbooks.failures import NOT_THE_NODES_FAULT, Failure
 
 if TYPE_CHECKING:
     from gpufleet.remote.connection import Completed, Connection
@@ -40,6 +43,7 @@ class FleetConnector(BaseConnector):
     handles_execution = True
     access: FleetAccess
     connection: Connection
+    _last_failure = Failure("other", "pyinfra gave no reason")
 
     @staticmethod
     def make_names_data(name: str) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
@@ -66,12 +70,26 @@ class FleetConnector(BaseConnector):
         from gpufleet.stack.access import FleetAccess
         from gpufleet.stack.backend import Backend
 
+        if self.host.data.get("gpufleet_report_failures"):
+            atexit.register(self._report_a_failure)  # with no host left, pyinfra calls no hook
         inventory = Inventory.model_validate(self.host.data.gpufleet_inventory)
         try:
             self.access = FleetAccess(inventory, Backend(self.host.data.gpufleet_backend).records)
             self.connection = self.access.once_booted(inventory.nodes[self.host.data.gpufleet_rank])
         except GpufleetError as error:
+            self._note(error)
             raise ConnectError(str(error)) from error
+
+    def _note(self, error: GpufleetError) -> None:
+        from gpufleet.remote.connection import Unreachable
+
+        self._last_failure = Failure(
+            "silence" if type(error) is Unreachable else "other", str(error)
+        )
+
+    def _report_a_failure(self) -> None:
+        if self.host in self.state.failed_hosts:
+            self._last_failure.write(Path.cwd(), self.host.data.gpufleet_rank)
 
     def disconnect(self) -> None:
         if hasattr(self, "access"):
@@ -138,9 +156,17 @@ class FleetConnector(BaseConnector):
         if show:
             echo(f"{self.host.print_prefix}>>> {wrapped}", err=True)
         try:
-            return self.connection.run(wrapped.get_raw_value(), stdin)
+            done = self.connection.run(wrapped.get_raw_value(), stdin)
         except GpufleetError as error:
+            self._note(error)
             raise OSError(str(error)) from error  # what pyinfra reports as a failed host
+        if code := done.exit_code:
+            said = (done.stderr or done.stdout).decode(errors="replace").strip()
+            self._last_failure = Failure(
+                "other" if code == NOT_THE_NODES_FAULT else "command",
+                said or f"a command exited with {code}",
+            )
+        return done
 
 
 def _as_bytes(stdin: Any) -> bytes:

@@ -11,6 +11,7 @@ from gpufleet.agent import layout
 from gpufleet.errors import GpufleetError
 from gpufleet.playbooks import agent_bundle
 from gpufleet.playbooks.facts import GpuListing, LinkTarget, Programs, PythonPlatform
+from gpufleet.playbooks.failures import NOT_THE_NODES_FAULT
 from gpufleet.playbooks.wheels import OLDEST_PYTHON, Platform
 from gpufleet.progress import counted
 
@@ -91,7 +92,8 @@ def gpus(expected: int) -> Generator[str]:
         complaints = "; ".join(line for line in listing if not line.startswith(("GPU ", " ")))
         yield _failure(
             f"{host.name} was rented with {counted(expected, 'GPU')}, but its driver sees {seen}"
-            + (f" ({complaints})" if complaints else "")
+            + (f" ({complaints})" if complaints else ""),
+            exit_code=1,
         )
 
 
@@ -104,6 +106,6 @@ def _node_platform() -> Platform:
     return platform
 
 
-def _failure(message: str) -> str:
+def _failure(message: str, exit_code: int = NOT_THE_NODES_FAULT) -> str:
     """A command, because an exception would end the deploy on every node, with a traceback."""
-    return f"echo {shlex.quote(message)} >&2; exit 1"
+    return f"echo {shlex.quote(message)} >&2; exit {exit_code}"

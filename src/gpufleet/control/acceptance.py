@@ -1,19 +1,25 @@
-"""What the acceptance gate's verdict means for a run."""
+"""Replaces the new nodes of a run that fail the deploy or the acceptance gate."""
 
 import threading
 from pathlib import Path
 
 from gpufleet.control import recovery
 from gpufleet.control.names import shares_its_fleet
-from gpufleet.control.state import Run
+from gpufleet.control.state import Rejection, Run
 from gpufleet.errors import GpufleetError
+from gpufleet.fleet.deploy import DeployFailed
+from gpufleet.fleet.unknown_errors import MOST_TRIED, keep_in_full, summary
 from gpufleet.progress import log, step
-from gpufleet.records.events import NodesEnded
+from gpufleet.records.events import Move, NodesEnded
 from gpufleet.spec.job import Job
 from gpufleet.stack.access import FleetAccess
 from gpufleet.stack.pulumi_cli import Stack
 
 MOST_REJECTIONS = 3
+
+
+class NoGoodNodes(GpufleetError):
+    """New nodes have failed the deploy several times over."""
 
 
 def check_scenario(job: Job) -> None:
@@ -46,7 +52,31 @@ def turn_away(
         log.warning("node %d is not accepted: %s", rank, why)
     if not rejected:
         return None
-    if run.rejections >= MOST_REJECTIONS:
+    if len(run.rejections) >= MOST_REJECTIONS:
         raise GpufleetError(f"nodes still fail after {MOST_REJECTIONS} replacements; see {reports}")
     ended = recovery.end_nodes(run, rejected, abort)
     return NodesEnded(ended=ended, rejected={nodes[rank].id: why for rank, why in rejected.items()})
+
+
+def replace_the_failed(run: Run, failed: DeployFailed, abort: threading.Event) -> NodesEnded:
+    """Ends the new nodes that failed the deploy. Raises if replacing them would not help."""
+    fleet = run.inventory
+    assert fleet
+    used = {node.id for attempt in run.attempts for node in attempt.inventory.nodes}
+    made = (n.id for n in fleet.nodes if run.owns_fleet or n.created_at > run.submitted.at)
+    lines = failed.worth_replacing(fleet, unused={*made} - used)
+    if not lines or recovery.ranks_that_ended(run):
+        raise failed
+    file = keep_in_full(run.submitted.run_id, fleet.zone, str(failed))
+    reasons = {fleet.nodes[rank].id: line for rank, line in lines.items()}
+    if len(tried := [*run.rejections, Rejection(fleet, reasons)]) >= MOST_TRIED:
+        listed = (f"{each.fleet.zone}: {next(iter(each.reasons.values()))}" for each in tried)
+        raise NoGoodNodes(summary("new nodes keep failing the deploy:", listed, file))
+    for rank, line in lines.items():
+        log.warning("node %d failed the deploy, and is replaced: %s", rank, line)
+    is_all = run.owns_fleet and len(lines) == len(fleet.nodes)
+    return NodesEnded(
+        ended=recovery.end_nodes(run, lines, abort),
+        rejected=reasons,
+        move=Move(leave="region", now=True) if is_all else None,
+    )

@@ -11,6 +11,7 @@ from filelock import FileLock
 from gpufleet.clouds import CloudError
 from gpufleet.clouds.base import StopLaunch
 from gpufleet.clouds.sdks import MissingExtra
+from gpufleet.control.acceptance import NoGoodNodes
 from gpufleet.control.assignments import secrets_of
 from gpufleet.control.backoff import Backoff, Waits
 from gpufleet.control.collect import forget_keepsakes, output_folder
@@ -130,7 +131,7 @@ class Controller:
                     log.error("%s", error)
                     return verdict_on(AttemptEnded(reason="store-lost"))
                 faults += not isinstance(error, _NO_ANSWER)
-                hopeless = isinstance(error, CannotResume | NoPlace)
+                hopeless = isinstance(error, CannotResume | NoGoodNodes | NoPlace)
                 if hopeless or not self.run.attempts or faults >= _TRIES_AFTER_A_FAULT:
                     log.error("%s", error)
                     detail = "it could not resume" if self.run.store else "the job never started"

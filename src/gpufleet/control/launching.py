@@ -60,11 +60,11 @@ def fleet_of(run: Run, stack: Stack) -> Fleet:
     return granted_for(run.job, fleet)
 
 
-def places_to_avoid(here: Inventory, move: Move) -> tuple[Refusal, ...]:
+def place_to_avoid(here: Inventory, move: Move) -> Refusal:
     """On demand in the same zone is no move, but it is a fallback when spot has run out."""
     zone = None if move.leave == "region" else here.zone
     scope = Scope(here.cloud, here.region, zone, market=None if move.now else here.market)
-    return (Refusal(scope, "the run is leaving it"),)
+    return Refusal(scope, "the run is leaving it")
 
 
 def _borrowed_project(run: Run, stack: Stack) -> Project:
@@ -117,8 +117,9 @@ class RunLaunch:
 
     def only(self, move: Move) -> FleetReady:
         """With no node left, where the move allows. Raises NoPlace or NoMatch if it cannot."""
-        here = self._run.inventory
-        avoid = places_to_avoid(here, move) if here and not move.by_policy else ()
+        run = self._run
+        left = [run.inventory, *(rejection.fleet for rejection in run.rejections)]
+        avoid = tuple(place_to_avoid(here, move) for here in left if here and not move.by_policy)
         return self._launch(LaunchOptions(move=self._may_move, avoid=avoid, only=move.to))
 
     @property

@@ -50,6 +50,13 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Rejection:
+    fleet: Inventory
+    reasons: Mapping[str, str]
+    """By machine."""
+
+
+@dataclass(frozen=True)
 class Run:
     submitted: events.Submitted
     bill: Bill = field(default_factory=lambda: Bill({}))
@@ -64,8 +71,8 @@ class Run:
     attempts: tuple[Attempt, ...] = ()
     false_starts: int = 0
     """Fleets that lost a node before an attempt could start on them."""
-    rejections: int = 0
-    """Fleets in a row that failed the job's `accept`."""
+    rejections: tuple[Rejection, ...] = ()
+    """The fleets in a row whose nodes failed the deploy or the job's `accept`."""
     sweep: Sweep = field(default_factory=Sweep)
     decisions: tuple[events.Decided, ...] = ()
     """The deadline policy's last few."""
@@ -161,7 +168,9 @@ def _after(run: Run, event: Event) -> Run:
             run = replace(run, bill=run.bill.ready(event), overheads=event.overheads)
             return replace(run, inventory=event.inventory, is_whole=True, move=None)
         case events.Deployed():
-            return replace(run, deployed=event, rejections=0, transfer_prices=event.transfer_prices)
+            return replace(
+                run, deployed=event, rejections=(), transfer_prices=event.transfer_prices
+            )
         case events.AttemptStarted():
             return _with_attempt(run, event)
         case events.AttemptRunning():
@@ -219,6 +228,9 @@ def _with_attempt(run: Run, event: events.AttemptStarted) -> Run:
 def _without_nodes(run: Run, event: events.NodesEnded) -> Run:
     ends_an_attempt = bool(run.attempts) and not run.attempts[-1].cleared
     is_whole = run.is_whole and not event.ended
+    rejection = (
+        [Rejection(run.inventory, event.rejected)] if run.inventory and event.rejected else []
+    )
     return replace(
         run,
         bill=run.bill.ended(event.ended),
@@ -227,5 +239,5 @@ def _without_nodes(run: Run, event: events.NodesEnded) -> Run:
         move=event.move,
         attempts=tuple(replace(attempt, cleared=True) for attempt in run.attempts),
         false_starts=run.false_starts + (run.is_whole and not ends_an_attempt),
-        rejections=run.rejections + bool(event.rejected),
+        rejections=(*run.rejections, *rejection),
     )

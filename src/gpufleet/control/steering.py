@@ -10,7 +10,7 @@ from gpufleet.control.agent_client import AgentClient, clients_for
 from gpufleet.control.assignments import secrets_of
 from gpufleet.control.collect import submitted_here
 from gpufleet.control.evidence import offer_in
-from gpufleet.control.launching import fleet_of, places_to_avoid
+from gpufleet.control.launching import fleet_of, place_to_avoid
 from gpufleet.control.names import shares_its_fleet, stack_of
 from gpufleet.control.overview import is_controlled
 from gpufleet.control.state import Attempt, Run, Step, next_step, replay
@@ -70,7 +70,7 @@ def request_move(backend: Backend, record: RunRecord, to: str | None) -> None:
         secrets_of(run.job)  # its next controller will inherit this environment
     fleet, here = fleet_of(run, stack), run.attempts[-1].inventory
     survey = take_survey(fleet, stack, None, run.submitted.catalog, launching=True)
-    standing, avoid = read_standing(stack, stack.state()), places_to_avoid(here, move)
+    standing, avoid = read_standing(stack, stack.state()), (place_to_avoid(here, move),)
     try:
         choose(
             fleet, None, standing, survey, refused_now=avoid, move=not standing.keeps_files, only=to

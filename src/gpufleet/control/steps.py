@@ -21,7 +21,7 @@ from gpufleet.control.state import Run, Step, replay
 from gpufleet.control.stores import store_for
 from gpufleet.control.verdicts import cause_of, conclusion
 from gpufleet.errors import GpufleetError
-from gpufleet.fleet.deploy import deploy
+from gpufleet.fleet.deploy import DeployFailed, deploy
 from gpufleet.fleet.stopped import readdressed, start_machines_of
 from gpufleet.fleet.teardown import tear_down
 from gpufleet.market.appraisal import NoPlace, Survey
@@ -117,6 +117,8 @@ class Steps(ExitStack):
             prices = in_background(lambda: transfers.prices_for(run.job, fleet))
             try:
                 self._run_playbook(run, self._orders.abort)
+            except DeployFailed as failed:
+                return acceptance.replace_the_failed(run, failed, self._orders.abort)
             finally:
                 store.exception()  # it may be running Pulumi, which must not be cut off
         deployed = events.Deployed(store=store.result(), transfer_prices=prices.result())

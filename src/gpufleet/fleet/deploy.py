@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,10 +13,13 @@ from filelock import FileLock, Timeout
 from gpufleet import playbooks
 from gpufleet.engines.clusters import obstacle
 from gpufleet.errors import BadInput, GpufleetError
+from gpufleet.fleet.unknown_errors import one_line
 from gpufleet.home import home
 from gpufleet.playbooks import quick_pyinfra
+from gpufleet.playbooks.failures import Failure, read_failures
 from gpufleet.progress import log
-from gpufleet.spec.terms import Cloud
+from gpufleet.spec.inventory import Inventory
+from gpufleet.spec.terms import RENTED, Cloud
 from gpufleet.stack.process import Cancelled, follow
 from gpufleet.stack.pulumi_cli import Stack
 
@@ -25,6 +28,23 @@ PLAYBOOK = Path(playbooks.__file__).with_name("deploy.py")
 
 class DeployFailed(GpufleetError):
     """pyinfra failed on some node. The message ends with what it said."""
+
+    def __init__(self, message: str, failures: Mapping[int, Failure]) -> None:
+        super().__init__(message)
+        self.failures = failures
+
+    def worth_replacing(self, fleet: Inventory, unused: Collection[str]) -> dict[int, str]:
+        """Returns the failed ranks with a line each, if other machines might do better.
+
+        Only nodes that are `unused` are given up, since any other may hold someone's work.
+        """
+        causes = [failure.cause for failure in self.failures.values()]
+        # If none of several answers, the fault lies in the way to them.
+        is_cut_off = causes.count("silence") == len(fleet.nodes) > 1
+        are_unused = all(fleet.nodes[rank].id in unused for rank in self.failures)
+        if fleet.cloud not in RENTED or "other" in causes or is_cut_off or not are_unused:
+            return {}
+        return {rank: one_line(failure.message) for rank, failure in self.failures.items()}
 
 
 def refuse_an_engine_that_cannot_work(
@@ -57,6 +77,7 @@ def deploy(
 
     settings = {"stop_at": stop_at and int(stop_at), "job_engine": engine, "engine": standing}
     settings |= {"containers": containers, "deletes_itself": deletes_itself}
+    settings |= {"report_failures": True}
     data = [f"--data=gpufleet_{name}={value}" for name, value in settings.items() if value]
 
     def show(line: str) -> None:
@@ -72,9 +93,10 @@ def deploy(
             on_line=show,
             cancel=cancel,
         )
+        failures = read_failures(Path(folder))
     if exit_code:
         said = "" if verbose else ":\n" + "\n".join(output.strip().splitlines()[-25:])
-        raise DeployFailed(f"the deploy to {stack.name} failed{said}")
+        raise DeployFailed(f"the deploy to {stack.name} failed{said}", failures)
 
 
 @contextmanager

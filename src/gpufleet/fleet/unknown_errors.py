@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from pathlib import Path
 
 from gpufleet.errors import GpufleetError
 from gpufleet.home import home
@@ -34,22 +34,28 @@ def one_line(error: str) -> str:
     return line if len(line) <= _LINE_LENGTH else f"...{line[-_LINE_LENGTH:]}"
 
 
-@dataclass
-class UnknownErrors:
-    stack_name: str
-    lines: list[str] = field(default_factory=list)
+def keep_in_full(name: str, place: str, text: str) -> Path:
+    """Adds an error's whole text to the file of that name, and returns its path."""
+    file = home() / "launch-errors" / f"{name}.log"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a", encoding="utf-8") as errors:
+        errors.write(f"{place}\n{text}\n\n")
+    return file
 
-    def __post_init__(self) -> None:
-        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        self._file = home() / "launch-errors" / f"{self.stack_name}-{stamp}.log"
+
+def summary(heading: str, lines: Iterable[str], file: Path) -> str:
+    return "\n".join([heading, *(f"  {line}" for line in lines), f"The rest is in {file}"])
+
+
+class UnknownErrors:
+    def __init__(self, stack_name: str) -> None:
+        self.lines: list[str] = []
+        self._name = f"{stack_name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
     def note(self, place: str, line: str, diagnostics: str) -> None:
         self.lines.append(f"{place}: {line}")
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        with self._file.open("a", encoding="utf-8") as file:
-            file.write(f"{place}\n{diagnostics}\n\n")
+        self._file = keep_in_full(self._name, place, diagnostics)
 
     def report(self) -> GpufleetError:
-        listed = (f"  {line}" for line in self.lines)
-        first = "the launch failed with errors that gpufleet does not know:"
-        return GpufleetError("\n".join([first, *listed, f"The rest is in {self._file}"]))
+        heading = "the launch failed with errors that gpufleet does not know:"
+        return GpufleetError(summary(heading, self.lines, self._file))

@@ -298,7 +298,7 @@ class NodesEnded(_Event):
     """When, by machine."""
     move: Move | None = None
     rejected: dict[str, str] = Field(default_factory=dict)
-    """Why, for those that failed the job's `accept`."""
+    """Why, for those that failed the deploy or the job's `accept`."""
 
 
 class Concluded(_Event):

@@ -165,7 +165,7 @@ class Stack:
         cancel: threading.Event | None = None,
         held: Collection[str] = (),
     ) -> bool:
-        """Tells whether the update is whole. It deletes nothing that is `held`, or that those need."""
+        """Tells whether the update is whole. It spares what is `held`, and what that needs."""
         self._keep_secrets_provider(project)
         steps = self._steps(project, local) if held else []
         deferred = pruning.deletions_to_defer(steps, self._resources(), held) if steps else set()

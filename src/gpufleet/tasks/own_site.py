@@ -7,13 +7,16 @@ from gpufleet.clouds import RENTED, adapter_for
 from gpufleet.control.launching import ABANDONED_SECONDS
 from gpufleet.control.names import runs_on
 from gpufleet.errors import BadInput, GpufleetError
+from gpufleet.fleet.deploy import DeployFailed
 from gpufleet.fleet.guards import described
 from gpufleet.fleet.launch import Launch
 from gpufleet.fleet.launch_options import LaunchOptions
 from gpufleet.fleet.recording import write_placement
+from gpufleet.fleet.releasing import release_machines
 from gpufleet.fleet.select import select
 from gpufleet.fleet.survey import take_survey
 from gpufleet.fleet.teardown import tear_down
+from gpufleet.fleet.unknown_errors import MOST_TRIED
 from gpufleet.home import owner
 from gpufleet.market.need import Need
 from gpufleet.progress import log, step
@@ -103,7 +106,22 @@ class OwnSite(Site):
             fleet = self._update()
         elif not (fits and _is_all_there(fleet)):
             fleet = self._update(only_adding=fleet.cloud != "pool")
-        self._settle(fleet)
+        self._settle_or_replace(fleet, used={machine.id for machine in state.machines})
+
+    def _settle_or_replace(self, fleet: Inventory, used: set[str]) -> None:
+        """Replaces new nodes that fail the deploy, a few times at most."""
+        for _ in range(MOST_TRIED - 1):
+            try:
+                return self._settle(fleet)
+            except DeployFailed as failed:
+                if not (lines := failed.worth_replacing(fleet, {n.id for n in fleet.nodes} - used)):
+                    raise
+            for rank, line in lines.items():
+                log.warning("node %d failed the deploy, and is replaced: %s", rank, line)
+            state = self.stack.state() or StackState()
+            release_machines(self.stack, state, [m.urn for m in state.machines if m.rank in lines])
+            fleet = self._update(only_adding=True)
+        return self._settle(fleet)
 
     def _fleet(self) -> Fleet:
         """One that is not to be kept ends itself, should its script be killed."""
