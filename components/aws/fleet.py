@@ -87,6 +87,7 @@ class AwsFleet(FleetComponent):
                     "aws", placement.zone, placement.machine, placement.market
                 ),
                 tags=tags,
+                other_zones=list(site.subnet_ids),
             ),
             self.child(),
         )

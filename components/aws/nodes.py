@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,8 @@ class NodesArgs:
     reservation: Reservation | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     disk_iops: int | None = None
+    other_zones: Sequence[str] = ()
+    """Where the nodes may move to."""
 
 
 class Nodes(pulumi.ComponentResource):
@@ -111,16 +113,23 @@ class Nodes(pulumi.ComponentResource):
         return settings
 
     def _placement_group(self, name: str) -> dict[str, Any]:
-        """Also for one node, so that growing the fleet does not replace it."""
-        if not can_cluster(self._args.machine) or self._args.reservation:  # it has its own place
+        """Makes one for each zone, since a move could not delete one until its nodes had ended.
+
+        Also for one node, so that growing the fleet does not replace it.
+        """
+        args = self._args
+        if not can_cluster(args.machine) or args.reservation:  # it has its own place
             return {}
-        group = ec2.PlacementGroup(
-            f"{name}-cluster-{self._args.zone}",
-            strategy="cluster",
-            tags=self._args.tags,
-            opts=ResourceOptions(parent=self),
-        )
-        return {"placement_group": group.name}
+        groups = {
+            zone: ec2.PlacementGroup(
+                f"{name}-cluster-{zone}",
+                strategy="cluster",
+                tags=args.tags,
+                opts=ResourceOptions(parent=self),
+            )
+            for zone in sorted({args.zone, *args.other_zones})
+        }
+        return {"placement_group": groups[args.zone].name}
 
     def _network(self) -> dict[str, Any]:
         if self._interfaces:

@@ -114,7 +114,7 @@ class GcpFleet(FleetComponent):
             delete_at=plans.deletion_time(self.expiry, place.priced_at),
             startup_script=startup_script(self.expiry._replace(lifetime_seconds=None)),
         )
-        args = NodesArgs(self._cloud_name, fleet.nodes, node)
+        args = NodesArgs(self._cloud_name, fleet.nodes, node, other_zones=place.zones)
         if reserved := fleet.reservation_for("gcp", place.zone, place.machine, place.market):
             bound = reserved.future or place.machine in GCP_SPOT_OR_RESERVED
             node = replace(node, reservation_bound=bound)

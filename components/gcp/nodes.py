@@ -25,6 +25,8 @@ class NodesArgs:
     """A name, or projects/P/reservations/NAME for one that another project shares."""
     placement_policy: str | None = None
     """The one that the reservation was made with, if any."""
+    other_zones: Sequence[str] = ()
+    """Where the nodes may move to."""
 
 
 class Nodes(pulumi.ComponentResource):
@@ -66,20 +68,25 @@ class Nodes(pulumi.ComponentResource):
         }
 
     def _placement_policy(self, name: str) -> dict[str, Any]:
-        """Also for one node, so that growing the fleet does not replace it."""
+        """Makes one for each zone, since a move could not delete one until its nodes had ended.
+
+        Also for one node, so that growing the fleet does not replace it.
+        """
         node = self._args.node
         if not can_be_compact(node.machine):
             return {}
-        region, _, letter = node.zone.rpartition("-")
-        policy = compute.ResourcePolicy(
-            f"{name}-compact-{node.zone}",
-            name=f"{self._args.cloud_name}-{letter}",
-            region=region,
-            group_placement_policy={"collocation": "COLLOCATED"},
-            description=as_description(node.tags),
-            opts=described(self),
-        )
-        return {"resource_policies": policy.self_link}
+        policies = {
+            zone: compute.ResourcePolicy(
+                f"{name}-compact-{zone}",
+                name=f"{self._args.cloud_name}-{zone.rpartition('-')[2]}",
+                region=zone.rpartition("-")[0],
+                group_placement_policy={"collocation": "COLLOCATED"},
+                description=as_description(node.tags),
+                opts=described(self),
+            )
+            for zone in sorted({node.zone, *self._args.other_zones})
+        }
+        return {"resource_policies": policies[node.zone].self_link}
 
     def _longest(self, limits: Sequence[int | None]) -> int | None:
         wanted = self._args.node.lifetime_seconds

@@ -93,7 +93,7 @@ def test_moves_replace_only_what_they_must(workspace, cloud):
     assert "--move" in stayed.stderr
     workspace.shell("pulumi up --stack train --yes --skip-preview")
     changed = {entry.split()[1] for entry in before ^ set(cloud.leftovers())}
-    assert changed == {"instance", "volume", "network-interface", "placement-group"}
+    assert changed == {"instance", "volume", "network-interface"}
     for node in workspace.inventory("train")["nodes"]:  # armed at creation, with no deploy
         assert (
             cloud.node(node["id"]).run("cat /var/lib/gpufleet/lifetime-seconds").stdout == "86400\n"

@@ -90,8 +90,6 @@ def test_the_commands_work_as_typed(workspace, cloud):
         ("Nodes", "us-central1"),  # it records the zone, for a preview to price
         ("Instance", "us-central1-node-0"),
         ("Instance", "us-central1-node-1"),
-        ("ResourcePolicy", "us-central1-compact-us-central1-a"),
-        ("ResourcePolicy", "us-central1-compact-us-central1-b"),
     }
     up(workspace, "train")
     moved = workspace.inventory("train")

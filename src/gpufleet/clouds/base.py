@@ -143,6 +143,10 @@ class CloudAdapter:
         """Tells whether such a node's public address is a resource that outlives it."""
         return False
 
+    def has_placement_groups(self, machine: str) -> bool:
+        """Tells whether such nodes are put close together, by a resource of their own."""
+        return False
+
     def usable_zones(self, region: str) -> list[str] | None:
         """The zones that this account can use, or None without credentials."""
         return None

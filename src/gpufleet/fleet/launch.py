@@ -43,7 +43,7 @@ from gpufleet.stack.process import Cancelled
 from gpufleet.stack.project import Project
 from gpufleet.stack.pruning import held_by_machines, placement_groups
 from gpufleet.stack.pulumi_cli import PulumiError, Stack
-from gpufleet.stack.state import BuiltFleet, StackState
+from gpufleet.stack.state import StackState
 
 PASSING_FAULT_PAUSES = (2, 5, 15, 30)
 FIRST_ROUND_PAUSE_SECONDS = 5.0
@@ -79,7 +79,7 @@ class Launch:
             self._state = forget_ended_machines(stack, state)
         self._standing = read_standing(stack, self._state)
         if self._options.recovering and self._state and self._state.fleets:
-            last = self._standing.placement or self._state.fleets[-1].placement
+            last = self._standing.placement or self._state.last_placement
             write_placement(self._file, last)
             self._file = replace(self._file, placement=last)
         elif self._standing.placement is None:
@@ -104,7 +104,7 @@ class Launch:
         return live_inventory(stack)
 
     def _approve_starting(self, state: StackState) -> None:
-        live = read_standing(self._stack, state).placement or state.fleets[-1].placement
+        live = read_standing(self._stack, state).placement or state.last_placement
         if not (self._options.move or self._options.recovering):  # or they would bill in vain
             placement_in_place(self._stack.name, self._fleet, live, self._file.placement)
         self._approve(Proposal(offer_of(live), self._fleet.nodes, live.usd_per_hour))
@@ -226,6 +226,9 @@ class Launch:
         pauses = iter(PASSING_FAULT_PAUSES)
         while True:
             ending = places_with_ending_machines(self._stack, self._state)
+            near = [where for where in ending if where.region == placement.region]
+            if near and self._may_drop_a_placement_group(placement):
+                wait_for_ending_machines(self._stack, near, self._options.cancel)
             try:
                 self._up(placement, local, ending)
                 return self._note(placement, "granted")
@@ -236,7 +239,6 @@ class Launch:
                 self._pause(pause)
             except TryElsewhere as refusal:
                 log.warning("refused: %s", refusal)
-                near = [where for where in ending if where.region == placement.region]
                 if near and (refusal.cause == "quota" or self._is_reserved(placement)):
                     # The room may be taken by the very machines that these replace.
                     wait_for_ending_machines(self._stack, near, self._options.cancel)
@@ -253,6 +255,16 @@ class Launch:
         kept = running.nodes if running and running.offer.place == offer.place else 0
         if (new := self._fleet.nodes - kept) > 0 and not self._is_reserved(placement):
             note_launch(self._stack.backend.records, "launch", offer, new, outcome)
+
+    def _may_drop_a_placement_group(self, aim: Placement) -> bool:
+        """Tells whether an update would delete a group in its region, which cannot be put off."""
+        fleets = self._state.fleets if self._state else ()
+        here = (fleet for fleet in fleets if fleet.placement.region == aim.region)
+        if not (groups := [group["urn"] for f in here for group in placement_groups(f.members)]):
+            return False
+        has_one_there = any(urn.endswith(f"-{aim.zone}") for urn in groups)
+        takes_one = adapter_for(aim.cloud, aim.project).has_placement_groups(aim.machine)
+        return self._is_reserved(aim) or not (has_one_there and takes_one)
 
     def _is_reserved(self, at: Placement) -> bool:
         return bool(self._fleet.reservation_for(at.cloud, at.zone, at.machine, at.market))
@@ -377,12 +389,7 @@ class Launch:
 
 
 def _left_behind(state: StackState, ending: Sequence[Placement], aim: Placement) -> set[str]:
-    """Returns what ending machines hold, in each fleet that an update might take a part of."""
-
-    def stays_whole(fleet: BuiltFleet) -> bool:
-        is_there = (fleet.placement.zone, fleet.placement.machine) == (aim.zone, aim.machine)
-        return is_there and len(placement_groups(fleet.members)) <= 1
-
-    regions = {where.region for where in ending}
-    changed = [f for f in state.fleets if f.placement.region in regions and not stays_whole(f)]
-    return {part["urn"] for fleet in changed for part in held_by_machines(fleet.members)}
+    """Returns what ending machines hold in the regions that the fleet is leaving."""
+    regions = {where.region for where in ending} - {aim.region}
+    left = [fleet for fleet in state.fleets if fleet.placement.region in regions]
+    return {part["urn"] for fleet in left for part in held_by_machines(fleet.members)}

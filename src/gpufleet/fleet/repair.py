@@ -162,7 +162,10 @@ def _ended(fleet: BuiltFleet) -> list[str]:
                 f"{', '.join(stopped)} has just stopped, and its disk may hold work; try again, "
                 "which starts it"
             )
-        if all(has_ended(states[m.id], where.cloud, now - m.created_at) for m in doubtful):
+        new = {
+            m.id for m in doubtful if not has_ended(states[m.id], where.cloud, now - m.created_at)
+        }
+        if not new or new <= cloud.launch_times(where.region, sorted(new)).keys():  # it lists them
             return [machine.urn for machine in doubtful]
         log.info("  a new node is not listed yet; asking again")
         time.sleep(_LISTING_PAUSE_SECONDS)

@@ -169,7 +169,9 @@ class Stack:
         self._keep_secrets_provider(project)
         steps = self._steps(project, local) if held else []
         deferred = pruning.deletions_to_defer(steps, self._resources(), held) if steps else set()
-        targets = {step["urn"] for step in steps} - deferred if deferred else ()
+        # Pulumi would want all children of a target deleted, and every fleet is the root's child.
+        planned = {step["urn"] for step in steps if "::pulumi:pulumi:Stack::" not in step["urn"]}
+        targets = planned - deferred if deferred else ()
         self._update(project.root, ["up", *(f"--target={urn}" for urn in targets)], local, cancel)
         return not deferred
 

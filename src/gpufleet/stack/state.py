@@ -96,6 +96,11 @@ class StackState:
         return next((fleet.inventory for fleet in self.fleets if fleet.inventory), None)
 
     @property
+    def last_placement(self) -> Placement:
+        """Where the fleet last stood. The state lists the newest update's fleet first."""
+        return next((f for f in self.fleets if f.was_whole), self.fleets[-1]).placement
+
+    @property
     def resource_ids(self) -> frozenset[str]:
         return self.other_resource_ids.union(*(fleet.resource_ids for fleet in self.fleets))
 

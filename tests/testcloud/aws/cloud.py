@@ -123,6 +123,10 @@ class AwsTestCloud:
         """Set fields of `Times`, for the machines that boot or end from now on."""
         self._service.call("set_times", seconds)
 
+    def finish_ending(self):
+        """Terminate at once the machines that are shutting down."""
+        self._service.call("finish_ending")
+
     def leftovers(self):
         """Whatever a new account lacks and is not on its way out, as "region kind id"."""
         return self._service.call("leftovers")

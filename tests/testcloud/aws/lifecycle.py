@@ -17,6 +17,7 @@ class Lifecycle:
     def __init__(self, lock, changed):
         self.times = Times()
         self._lock, self._changed = lock, changed
+        self._ending = {}
 
     def boot(self, instance):
         def finish():
@@ -42,7 +43,12 @@ class Lifecycle:
         if instance.state not in ENDED:
             _enter(instance, "shutting-down")
             explain(instance, cause)
-            after(self.times.termination, self._lock, finish)
+            self._ending[instance.id] = finish
+            after(self.times.termination, self._lock, lambda: self.finish_ending([instance.id]))
+
+    def finish_ending(self, ids=None):
+        for id_ in self._ending.keys() & (ids or self._ending):
+            self._ending.pop(id_)()
 
 
 def explain(instance, cause):

@@ -117,6 +117,10 @@ class Server:
     def set_times(self, seconds):
         self._lifecycle.times = replace(self._lifecycle.times, **seconds)
 
+    def finish_ending(self):
+        with self._lock:
+            self._lifecycle.finish_ending()
+
     def leftovers(self):
         with self._lock:
             return sorted([*account.leftovers(), *self._groups.leftovers()])

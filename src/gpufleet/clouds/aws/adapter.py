@@ -70,6 +70,9 @@ class AwsAdapter(CloudAdapter):
         efa = machines.efa_of(machine)
         return efa is not None and efa.interfaces > 1
 
+    def has_placement_groups(self, machine: str) -> bool:
+        return machines.can_cluster(machine)
+
     def usable_zones(self, region: str) -> list[str] | None:
         if not self.has_credentials():
             return None

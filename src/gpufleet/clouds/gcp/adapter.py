@@ -67,6 +67,9 @@ class GcpAdapter(CloudAdapter):
     def image_family(self, machine: str, gpu: Gpu | None) -> str:
         return machines.image_family(gpu)
 
+    def has_placement_groups(self, machine: str) -> bool:
+        return machines.can_be_compact(machine)
+
     def usable_zones(self, region: str) -> list[str] | None:
         project = self.project()
         return zones_of(self._api, project, region) if project and self.has_credentials() else None
