@@ -24,25 +24,26 @@ def results_of(storm):
     return json.loads(storm.same("0/result.json"))
 
 
-def trainer(workspace, name, script, **options):
-    recipe, env = example("yaml", f"trainer: {name}"), {"OPTIONS": json.dumps(options)}
-    script = (SCRIPTS / script).read_text()
+def trainer(workspace, recipe, script, **options):
+    script, env = (SCRIPTS / script).read_text(), {"OPTIONS": json.dumps(options)}
     return Storm(workspace, recipe, script, env=ON_THE_GPU | env, outputs=["result.json"])
 
 
 def test_hugging_face(workspace):
     options = {"use_cpu": False, "bf16": True, "max_steps": 40, "save_steps": 10}
     options |= {"logging_steps": 1}
+    recipe = example("yaml", "trainer: huggingface")
 
-    ((history, _),) = results_of(trainer(workspace, "huggingface", "hf_small.py", **options))
+    ((history, _),) = results_of(trainer(workspace, recipe, "hf_small.py", **options))
 
     assert history[-1]["step"] == 40
 
 
 def test_lightning(workspace):
     options = {"accelerator": "gpu", "precision": "bf16-mixed", "rows": 160, "max_epochs": 4}
+    recipe = example("yaml", "trainer: lightning")
 
-    result = results_of(trainer(workspace, "lightning", "lightning_small.py", **options))
+    result = results_of(trainer(workspace, recipe, "lightning_small.py", **options))
 
     assert result["processes"] == 2
 
