@@ -14,6 +14,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.aws]
 RUN = ("run", "job.yaml", "--catalog", CATALOG, "--yes", "--json", "--output", "got")
 NO_GPU = "echo 0 > /run/testcloud/visible-gpus"
 WAITING = "to end the machines that were released"
+SCRIPT = """
+import sys
+from gpufleet.errors import GpufleetError
+from gpufleet.tasks import Run
+
+try:
+    with Run("box", {"clouds": "aws", "gpu": "T4"}, catalog=sys.argv[1]) as run:
+        run.task()
+except GpufleetError as error:
+    print(error)
+"""
 
 
 def test_no_recovery_waits_for_a_machine_to_end_unless_it_holds_the_quota(workspace, cloud):
@@ -82,3 +93,13 @@ def test_a_fleet_with_no_gpus_is_tried_in_three_regions_and_reported(workspace, 
     assert all("with 1 GPU, but its driver sees 0" in line for line in errors)
     assert Path(rest.removeprefix("The rest is in ")).read_text().count("Check the GPUs") >= 3
     assert cloud.leftovers() == []
+
+
+def test_a_script_replaces_its_new_node_twice_and_leaves_nothing(workspace, cloud):
+    workspace.write("script.py", SCRIPT)
+    cloud.bake_into_images(NO_GPU)
+
+    done = workspace.run("python", "script.py", CATALOG)
+
+    assert "its driver sees 0" in done.stdout
+    assert (len(cloud.ledger()), cloud.leftovers()) == (3, [])

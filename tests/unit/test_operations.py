@@ -139,7 +139,7 @@ CASES = {
         software.agent,
         {},
         {PythonPlatform: Platform((3, 9), "x86_64", 34)},
-        ["train-0 has Python 3.9, and the agent needs 3.10 or later' >&2; exit 1"],
+        ["train-0 has Python 3.9, and the agent needs 3.10 or later' >&2; exit 78"],
     ),
     "refuses no Python": (software.agent, {}, {}, ["train-0 has no working python3"]),
     "names the wheels that it lacks": (
