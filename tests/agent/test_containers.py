@@ -127,7 +127,7 @@ def test_a_setup_that_is_stopped_leaves_no_container(tiny_image, nodes):
 def test_a_private_image_is_pulled_with_the_login_in_secrets(tiny_image, nodes, monkeypatch):
     monkeypatch.setenv("IMAGE_REGISTRY_PASSWORD", "hunter2:'hunter2")
     login = {"env": {"IMAGE_REGISTRY_USERNAME": "ada"}, "secrets": ["IMAGE_REGISTRY_PASSWORD"]}
-    with private_registry(tiny_image.read_bytes(), b"ada:hunter2:'hunter2") as host:
+    with private_registry(tiny_image.read_bytes(), "ada:hunter2:'hunter2".__eq__) as host:
         settings = tiny_image.with_name("registries")
         settings.write_text(f'[[registry]]\nlocation="{host}"\ninsecure=true\n')
         monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(settings))

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from gpufleet.agent.layout import AttemptFolder, JobFolder, attempt_folder
 
+GRANT_SECONDS = 480  # a new grant on GCP holds after two minutes, and at times after seven
+
 
 class Limit(NamedTuple):
     """In seconds from now, because the node's clock may differ from the controller's."""
@@ -62,6 +64,8 @@ class Assignment:
     """Otherwise the machine is not the run's to end."""
 
     image: str | None = None
+    pull_is_granted: bool = False
+    """Whether the node's role was given the image's repository, so that a refusal may pass."""
     inputs: Sequence[Input] = ()
     own_variables: Sequence[str] = ()
     """The names in `env` that the job file gave."""
@@ -104,7 +108,7 @@ class Assignment:
         """
         if self.number > 1 or self.steward_folder:
             return 1800
-        return 300 if self.cloud in ("aws", "gcp") else 0
+        return GRANT_SECONDS if self.cloud in ("aws", "gcp") else 0
 
     @property
     def attempt(self) -> AttemptFolder:

@@ -41,6 +41,10 @@ def main() -> None:
             from gpufleet.agent import imaging
 
             sys.exit(imaging.main(arguments))
+        elif name == "pull":
+            from gpufleet.agent import role_pull
+
+            sys.exit(role_pull.main(arguments))
         elif name == "commit":
             from gpufleet.agent import commit_command
 

@@ -15,9 +15,11 @@ from functools import cached_property
 from pathlib import Path
 
 from gpufleet.agent import processes
+from gpufleet.agent.assignment import GRANT_SECONDS
 from gpufleet.agent.environment import job_exports, plain_variables
-from gpufleet.agent.layout import CHECKPOINTS, ROOT, SCRATCH
+from gpufleet.agent.layout import CHECKPOINTS, ROOT, SCRATCH, agent_command
 from gpufleet.agent.pacing import SHORTEST_SECONDS
+from gpufleet.agent.repositories import repository_of
 from gpufleet.agent.runtimes import (
     Runtime,
     find_runtime,
@@ -132,15 +134,26 @@ class ContainerScripts(Scripts):
         )
 
     def _private_pull(self, image: str) -> str:
-        """Returns the line that pulls with the job's login, which lies in memory for that long."""
-        user, password = map(self._work.env.get, _LOGIN)
-        if not (user and password) or self._ask("image", "inspect", image):
+        """Returns the line that pulls with the job's login, or else with that of the node's role.
+
+        The login lies in memory for that long.
+        """
+        work = self._work
+        user, password = map(work.env.get, _LOGIN)
+        has_a_login = (user and password) or repository_of(image, work.cloud)
+        if not has_a_login or self._ask("image", "inspect", image):
             return ""
         memory = "/dev/shm" if sys.platform == "linux" else None
         folder = tempfile.mkdtemp(prefix="gpufleet-login-", dir=memory)
-        Path(folder, "config.json").write_text(login_file(image, user, password))
+        file = Path(folder, "config.json")
+        pull = [*self._runtime.command, *pull_arguments(self._runtime, image, folder)]
+        if user and password:
+            file.write_text(login_file(image, user, password))
+        else:
+            patience = GRANT_SECONDS if work.pull_is_granted else 0
+            pull = [*agent_command(Path.cwd()), "pull", image, str(file), str(patience), *pull]
         forget = shlex.quote(shlex.join(["rm", "-rf", folder]))
-        return f"(trap {forget} EXIT; {self._line(*pull_arguments(self._runtime, image, folder))})"
+        return f"(trap {forget} EXIT; {shlex.join(pull)})"
 
     def _run_line(self, first: Path) -> str:
         options = [*self._options, "--rm", "--pull=never", f"--user={our_user(self._runtime)}"]

@@ -200,6 +200,10 @@ class CloudAdapter:
         """Lets the nodes with this identity read, write, list and delete under a bucket's URL."""
         raise NotImplementedError
 
+    def grant_pull(self, identity: str, repository: str) -> bool:
+        """Lets the nodes pull one repository's images. Returns False if it is not ours to share."""
+        raise NotImplementedError
+
     def grant_self_deletion(self, identity: str, ids: Sequence[str]) -> None:
         """Lets these nodes delete themselves, where a poweroff keeps the disk."""
         raise NotImplementedError

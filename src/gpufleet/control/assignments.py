@@ -78,6 +78,7 @@ def assignment_for(run: Run, rank: int) -> Assignment:
         ends_node=run.owns_fleet and fleet.cloud in RENTED,
         relays_signals=command.relays_signals,
         image=job.image,
+        pull_is_granted=bool(run.deployed and run.deployed.pull_is_granted),
         inputs=inputs_on(job, fleet.cloud, run.submitted.input_versions, run_id),
         own_variables=list(job.env),
         force_setup=run.submitted.force_setup,

@@ -12,6 +12,7 @@ from gpufleet.control.attempt import AttemptDriver
 from gpufleet.control.backoff import Waits
 from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.delivery import Delivery
+from gpufleet.control.images import allow_pull
 from gpufleet.control.launching import RunLaunch
 from gpufleet.control.limits import limit_reached
 from gpufleet.control.log_lines import ShowLines
@@ -114,6 +115,7 @@ class Steps(ExitStack):
         assert fleet
         with step("Deploying"):
             store = in_background(lambda: store_for(run, self._stack, fleet))
+            pull = in_background(lambda: allow_pull(run.job, fleet))
             prices = in_background(lambda: transfers.prices_for(run.job, fleet))
             try:
                 self._run_playbook(run, self._orders.abort)
@@ -121,7 +123,9 @@ class Steps(ExitStack):
                 return acceptance.replace_the_failed(run, failed, self._orders.abort)
             finally:
                 store.exception()  # it may be running Pulumi, which must not be cut off
-        deployed = events.Deployed(store=store.result(), transfer_prices=prices.result())
+        deployed = events.Deployed(
+            store=store.result(), transfer_prices=prices.result(), pull_is_granted=pull.result()
+        )
         access, abort = self._access(fleet), self._orders.abort
         return acceptance.turn_away(run, self._stack, access, self._output, abort) or deployed
 

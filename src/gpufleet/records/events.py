@@ -200,6 +200,8 @@ class Deployed(_Event):
     """The one that these nodes commit to."""
     transfer_prices: dict[str, TransferPrice] = Field(default_factory=dict)
     """By URL, for the job's store and inputs that are not in the nodes' region."""
+    pull_is_granted: bool = False
+    """Whether the nodes' role was given the repository of the job's image."""
 
 
 class AttemptStarted(_Event):

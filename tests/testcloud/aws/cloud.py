@@ -250,6 +250,10 @@ class AwsTestCloud:
         """Each permission that a request has lacked, as (access key, action, resource)."""
         return self._service.call("denials")
 
+    def may_pull(self, login, repository):
+        """Tell whether ECR gives this "user:password" the images of the repository's ARN."""
+        return self._service.call("may_pull", login, repository)
+
     def lag_grants(self, seconds):
         """Set how old a role's policy or an instance profile must be to hold."""
         self._service.call("lag_grants", seconds)

@@ -1,4 +1,4 @@
-"""IMDSv2, as far as notices go."""
+"""IMDSv2, as far as notices and the keys of a role go."""
 
 import json
 import secrets
@@ -18,6 +18,10 @@ def answer(guest, verb, path, query, headers):
         return 200, json.dumps({"action": "terminate", "time": _utc(guest.preempt_at)})
     if path == "latest/meta-data/events/recommendations/rebalance" and guest.rebalance_since:
         return 200, json.dumps({"noticeTime": _utc(guest.rebalance_since)})
+    if path == "latest/meta-data/iam/security-credentials/":
+        return 200, "role"
+    if path == "latest/meta-data/iam/security-credentials/role":
+        return 200, json.dumps({"AccessKeyId": guest.id, "SecretAccessKey": "s", "Token": "t"})
     return 404, ""
 
 

@@ -5,6 +5,7 @@ A node's access key is its instance's id. Signatures are not checked.
 
 import json
 import re
+from base64 import b64encode
 from xml.sax.saxutils import escape
 
 from moto.core import DEFAULT_ACCOUNT_ID
@@ -16,6 +17,7 @@ from tests.testcloud.aws.policy_language import Need
 from tests.testcloud.permissions import ADMINISTRATOR, LAG_SECONDS, READER, USER, Lag, blocks
 
 _CODES = {"ec2": "UnauthorizedOperation", "iam": "AccessDenied", "s3control": "AccessDenied"}
+_REGISTRY_LOGIN = "AWS:registry-token-of-"
 _READING = ["s3:GetObject", "s3:ListBucket"]
 
 
@@ -87,6 +89,15 @@ class Policies:
         self._versions.setdefault((role.id, name), []).append(text)
         self.lag.note(role.id, name, text)
         return result
+
+    def ecr_get_authorization_token(self, call):
+        token = b64encode(f"{_REGISTRY_LOGIN}{_key(call.headers)}".encode()).decode()
+        return {"authorizationData": [{"authorizationToken": token}]}
+
+    def may_pull(self, login, repository):
+        asked = [Need(f"ecr:{a}", repository) for a in ("BatchGetImage", "GetDownloadUrlForLayer")]
+        before, _, key = login.partition(_REGISTRY_LOGIN)
+        return not before and not self._denial(key, asked, repository.split(":")[3])
 
     def iam_simulate_principal_policy(self, call):
         """It answers for the user, whichever principal is named."""

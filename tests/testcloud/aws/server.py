@@ -210,6 +210,10 @@ class Server:
     def denials(self):
         return list(self._policies.denials)
 
+    def may_pull(self, login, repository):
+        with self._lock:
+            return self._policies.may_pull(login, repository)
+
     def lag_grants(self, seconds):
         self._policies.lag.set(seconds)
 

@@ -24,6 +24,7 @@ OWNERS = {"role": "roles/owner", "members": ["user:owner@example.com"]}
 _PERMISSION = re.compile(r"\b[a-z]+\.[a-zA-Z]+\.[a-zA-Z]+\b")
 # Of each role, what the test cloud has a use for.
 _PREDEFINED = {
+    "roles/artifactregistry.reader": ("artifactregistry.repositories", "downloadArtifacts"),
     "roles/compute.instanceAdmin.v1": ("compute.instances", "delete get start stop"),
     "roles/storage.objectUser": ("storage.objects", "create delete get list"),
     "roles/storage.objectViewer": ("storage.objects", "get list"),

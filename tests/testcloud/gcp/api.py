@@ -25,6 +25,7 @@ from tests.testcloud.gcp.protocol import (
     not_found,
     region_of,
 )
+from tests.testcloud.gcp.repositories import Repositories
 from tests.testcloud.gcp.services import Services
 
 
@@ -53,7 +54,8 @@ class Api:
         )
         self.buckets = Buckets(self.project, self.access, self.lock)
         self._handlers = [self.instances, self.compute, self.account, self.buckets, self.access]
-        self._handlers.append(Services(self.project))
+        self.repositories = Repositories(self.access)
+        self._handlers += [Services(self.project), self.repositories]
 
     def serve(self, listener):
         """Answers on a listening socket until the returned server's shutdown()."""
@@ -150,7 +152,7 @@ def _check_place(path):
     if owner and owner[0] != f"projects/{PROJECT}" and "/global/images/" not in path:
         raise not_found(owner[0])
     place = re.match(r"projects/[^/]+/(?:zones|regions|locations)/([^/]+)", path)
-    if place and place[1] not in ("-", *ZONES, *ZONES.get(region_of(path), [])):
+    if place and place[1] not in ("-", "us", *ZONES, *ZONES.get(region_of(path), [])):
         raise invalid(f"Invalid value for field 'zone': '{place[1]}'. Unknown zone.")
 
 

@@ -30,6 +30,7 @@ BASE_ENV = {
     "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
 }
 ENDPOINTS = {
+    "ARTIFACT_REGISTRY": "artifactregistry/v1",
     "COMPUTE": "compute/compute/v1",
     "FILESTORE": "file/v1",
     "IAM": "iam/v1",
@@ -160,6 +161,14 @@ class GcpTestCloud:
     def create_bucket_in_project(self, name):
         """One that the project lists, and that its roles reach."""
         self._ask("buckets.add", name)
+
+    def create_repository(self, path):
+        """Make an Artifact Registry repository of the user's."""
+        self._ask("repositories.add", path)
+
+    def may_pull(self, login, repository):
+        """Tell whether the registry gives this "user:password" the repository's images."""
+        return self._ask("repositories.may_pull", login, repository)
 
     def bucket(self, name):
         """A bucket's settings, with its access policy under "policy"."""

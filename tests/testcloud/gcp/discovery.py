@@ -7,7 +7,16 @@ from importlib.resources import files
 
 from tests.testcloud.gcp.protocol import Refused, invalid
 
-APIS = ("compute", "file", "iam", "storage", "cloudbilling", "cloudresourcemanager", "serviceusage")
+APIS = (
+    "artifactregistry",
+    "compute",
+    "file",
+    "iam",
+    "storage",
+    "cloudbilling",
+    "cloudresourcemanager",
+    "serviceusage",
+)
 _TYPES = {
     "string": str,
     "boolean": bool,

@@ -13,6 +13,7 @@ from gpufleet.clouds.aws import (
     permissions,
     power,
     refusals,
+    registry,
     removal,
     signals,
     tagged,
@@ -129,6 +130,11 @@ class AwsAdapter(CloudAdapter):
     def grant_store(self, identity: str, url: str) -> None:
         self._check_account()
         buckets.grant(identity, url)
+
+    def grant_pull(self, identity: str, repository: str) -> bool:
+        self._check_account()
+        registry.grant(identity, repository)
+        return True
 
     def grant_control(self, identity: str) -> None:
         self._check_account()

@@ -15,6 +15,7 @@ from gpufleet.clouds.gcp import (
     power,
     quotas,
     refusals,
+    registry,
     self_deletion,
     signals,
 )
@@ -130,6 +131,9 @@ class GcpAdapter(CloudAdapter):
 
     def grant_store(self, identity: str, url: str) -> None:
         buckets.grant(self._api, identity, url)
+
+    def grant_pull(self, identity: str, repository: str) -> bool:
+        return registry.grant(self._api, identity, repository)
 
     def grant_self_deletion(self, identity: str, ids: Sequence[str]) -> None:
         each(lambda machine_id: self_deletion.grant(self._api, identity, machine_id), ids)

@@ -19,6 +19,7 @@ _ENDPOINTS = {
     "file": ("https://file.googleapis.com/v1/", ["FILESTORE"]),
     "iam": ("https://iam.googleapis.com/v1/", ["IAM", "IAM_BETA"]),
     "storage": ("https://storage.googleapis.com/storage/v1/", ["STORAGE"]),
+    "artifactregistry": ("https://artifactregistry.googleapis.com/v1/", ["ARTIFACT_REGISTRY"]),
     "cloudbilling": ("https://cloudbilling.googleapis.com/v1/", ["CLOUD_BILLING"]),
     "cloudresourcemanager": (
         "https://cloudresourcemanager.googleapis.com/v1/",

@@ -31,6 +31,7 @@ _VERBS = {
     "shared storage": {"file.instances": "create delete get update", "file.operations": "get"},
     "private nodes": {"compute.routers": "create delete get update"},
     "nodes that delete themselves": {"compute.instances": "getIamPolicy setIamPolicy"},
+    "a private image": {"artifactregistry.repositories": "getIamPolicy setIamPolicy"},
     "stopping nodes": {"compute.instances": "start stop"},
     "gpufleet doctor": {"serviceusage.services": "get"},
 }
@@ -46,5 +47,5 @@ READ_ONLY = sorted(
     for names in PERMISSIONS.values()
     for name in names
     if name.rpartition(".")[2].startswith(("get", "list"))
-    and not name.startswith("storage.objects.")
+    and not name.startswith(("storage.objects.", "artifactregistry."))
 )
