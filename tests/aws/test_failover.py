@@ -61,6 +61,7 @@ def test_up_lands_in_the_fifth_place(workspace, cloud):
 def test_half_a_fleet_is_released_and_spot_first_falls_back(workspace, cloud):
     fleet = TWO_T4 | {"clouds": ["aws", "gcp"], "market": "spot-first", "regions": ["us-west*"]}
     workspace.job(fleet=fleet, run="true")
+    cloud.set_times(termination=0)  # or the quota's refusal would be tried again
     cloud.refuse_launch(NO_CAPACITY, zone_id="usw2-az1", market="spot", after=1)
     cloud.refuse_launch("MaxSpotInstanceCountExceeded", zone_id="usw2-az2", market="spot")
 

@@ -46,24 +46,25 @@ def _end(where: Placement, machine: Machine) -> None:
 def places_with_ending_machines(stack: Stack, state: StackState | None) -> list[Placement]:
     """Returns the placement of each fleet whose region has not finished ending its machines."""
     places = [fleet.placement for fleet in state.fleets] if state else []
-    return [where for where in places if _has_ending_machines(stack, where)]
+    return [where for where in places if ending_machines(stack, where)]
 
 
 def wait_for_ending_machines(
     stack: Stack, places: Collection[Placement], cancel: threading.Event | None = None
 ) -> None:
     deadline, cancel = time.monotonic() + _ENDING_SECONDS, cancel or threading.Event()
-    for where in (where for where in places if _has_ending_machines(stack, where)):
+    for where in (where for where in places if ending_machines(stack, where)):
         log.info("Waiting for %s to end the machines that were released", where.region)
-        while _has_ending_machines(stack, where):
+        while ending_machines(stack, where):
             if time.monotonic() > deadline:
                 raise CloudError(f"the cloud has not ended the machines in {where.region}")
             if cancel.wait(_POLL_SECONDS):
                 raise Cancelled("cancelled")
 
 
-def _has_ending_machines(stack: Stack, where: Placement) -> bool:
+def ending_machines(stack: Stack, where: Placement) -> set[str]:
+    """Returns the ids of the stack's machines in that region that the cloud is ending."""
     with suppress(CloudError):  # whatever is asked of the cloud next will say more
         if where.cloud in RENTED and (tags := own_tags(stack, where)):
-            return bool(adapter_for(where.cloud, where.project).ending_machines(where.region, tags))
-    return False
+            return set(adapter_for(where.cloud, where.project).ending_machines(where.region, tags))
+    return set()

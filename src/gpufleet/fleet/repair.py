@@ -10,6 +10,7 @@ from gpufleet.clouds.base import ENDED, LISTING_LAG_SECONDS, SHARED_FILES, has_e
 from gpufleet.fleet.kept_files import take_back_kept_files
 from gpufleet.fleet.ownership import own_tags, tagged_with
 from gpufleet.fleet.releasing import (
+    ending_machines,
     places_with_ending_machines,
     release_machines,
     wait_for_ending_machines,
@@ -45,7 +46,7 @@ def _after_a_killed_update(stack: Stack, state: StackState) -> StackState | None
 
 def forget_ended_machines(stack: Stack, state: StackState) -> StackState:
     """Pulumi believes in a preempted machine until it is told otherwise."""
-    ended = [urn for fleet in state.fleets for urn in _ended(fleet)]
+    ended = [urn for fleet in state.fleets for urn in _ended(stack, fleet)]
     if not ended:
         return state
     with step(f"Releasing {counted(len(ended), 'machine')} that the cloud has ended"):
@@ -151,7 +152,7 @@ def forget_unreachable_leases(stack: Stack) -> None:
             log.warning("forgot node %d; if it comes back, remove %s there", machine.rank, left)
 
 
-def _ended(fleet: BuiltFleet) -> list[str]:
+def _ended(stack: Stack, fleet: BuiltFleet) -> list[str]:
     where, ids = fleet.placement, [machine.id for machine in fleet.hosts]
     cloud = adapter_for(where.cloud, where.project)
     while ids:
@@ -165,7 +166,7 @@ def _ended(fleet: BuiltFleet) -> list[str]:
         new = {
             m.id for m in doubtful if not has_ended(states[m.id], where.cloud, now - m.created_at)
         }
-        if not new or new <= cloud.launch_times(where.region, sorted(new)).keys():  # it lists them
+        if not new or new <= ending_machines(stack, where):
             return [machine.urn for machine in doubtful]
         log.info("  a new node is not listed yet; asking again")
         time.sleep(_LISTING_PAUSE_SECONDS)
