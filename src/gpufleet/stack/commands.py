@@ -17,6 +17,8 @@ from gpufleet.stack.backend import Backend
 from gpufleet.stack.process import follow
 
 PREVIEW_SECONDS = 900
+# By default Pulumi takes four steps for each core, and a node bills while it waits for its turn.
+_ALL_AT_ONCE = "--parallel=256"
 
 _OUTER_FRAMES = re.compile(r'(?m)^ +File ".*\n(?: {4,}(?!File ").*\n)*(?= +File ")')
 
@@ -89,7 +91,7 @@ def update(
 ) -> None:
     """Runs `up`, `destroy` or `refresh`, and shows each step as it finishes."""
     exit_code, output = follow(
-        _command(*arguments, "--yes", "--skip-preview", "--json"),
+        _command(*arguments, "--yes", "--skip-preview", "--json", _ALL_AT_ONCE),
         cwd=folder,
         env=_environment(backend, local),
         on_line=_show,

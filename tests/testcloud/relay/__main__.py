@@ -29,7 +29,7 @@ def main():
     from tests.testcloud.relay.servicer import Relay
     from tests.testcloud.relay.terraform import Terraform
 
-    server = grpc.server(ThreadPoolExecutor(64))
+    server = grpc.server(ThreadPoolExecutor(256))
     relay = Relay(dialect, Terraform(process))
     provider_pb2_grpc.add_ResourceProviderServicer_to_server(relay, server)
     port = server.add_insecure_port("127.0.0.1:0")
