@@ -11,6 +11,7 @@ import pytest
 from gpufleet.clouds.base import BACKEND_TAG, STACK_TAG, CloudError
 from gpufleet.clouds.gcp import labels, self_deletion
 from gpufleet.clouds.gcp.api import Api, Refused
+from gpufleet.clouds.gcp.machines import IMAGE_FAMILIES
 from gpufleet.control import transfers
 from gpufleet.spec.inventory import Inventory
 from gpufleet.spec.job import Job
@@ -88,11 +89,57 @@ def test_a_bad_reply_never_means_gone(api, gcp, fault):
         gcp.tagged(REGION)
 
 
+@pytest.mark.parametrize("machine", ["a4-highgpu-8g", "a3-ultragpu-8g"])
+def test_the_largest_machines_are_not_sold_plainly_on_demand(machine):
+    on_demand = {"provisioningModel": "STANDARD", "onHostMaintenance": "TERMINATE"}
+    with pytest.raises(Refused, match="only the spot or reservation-bound"):
+        launch("node", machineType=machine, guestAccelerators=[], scheduling=on_demand)
+
+
+def test_a_disk_must_hold_its_image():
+    def disks(gib):
+        boot = {"sourceImage": IMAGE_FAMILIES["gpu"], "diskSizeGb": gib, "diskType": "pd-balanced"}
+        return [{"boot": True, "initializeParams": boot}]
+
+    with pytest.raises(Refused, match="smaller than its image"):
+        launch("node", disks=disks("99"))
+    launch("node", disks=disks("100"))
+
+
+def test_a_booting_machine_is_starting_and_shows_no_host_key(api, gcp):
+    api.machines.key = lambda _: "ssh-ed25519 AAAAkey root@node"
+    api.lifecycle.set_times({"boot": 600})
+    machine = launch("node")
+    assert gcp.machine_states(REGION, [machine]) == {machine: "starting"}
+    assert gcp.host_keys(REGION, machine) == ()
+
+
+def test_a_machine_that_is_being_deleted_is_never_taken_for_a_stopped_one(api, gcp):
+    api.lifecycle.set_times({"termination": 600})
+    ids = preempted, expired, deleted, stopping = [launch(f"node-{rank}") for rank in range(4)]
+    api.project.get(expired)["scheduling"]["maxRunDuration"] = {"seconds": "60"}
+    api.compute.operation("delete", stopping)  # of an earlier machine of that name
+    api.project.get(stopping)["status"] = "STOPPING"
+
+    api.instances.preempt(preempted)
+    api.instances.expire(expired)
+    Api().call("DELETE", "compute", deleted)
+
+    assert {api.project.get(machine)["status"] for machine in ids} == {"STOPPING"}
+    assert [*gcp.machine_states(REGION, ids).values()] == ["preempted", "gone", "gone", "stopped"]
+    with pytest.raises(Refused, match="already exists"):
+        launch("node-0")
+    with pytest.raises(Refused, match="being used"):
+        Api().call("DELETE", "compute", SUBNET)
+
+
 def test_host_keys_are_empty_until_they_are_published(api, gcp):
     machine = launch("node")
     assert gcp.host_keys(REGION, machine) == ()
     api.machines.key = lambda _: "ssh-ed25519 AAAAkey root@node"
     assert gcp.host_keys(REGION, machine) == ("ssh-ed25519 AAAAkey",)
+    api.faults.fail("compute.instances.getGuestAttributes", "rateLimitExceeded", 4)
+    assert gcp.host_keys(REGION, machine) == ()  # so it is asked again, and nothing is trusted
     api.faults.fail("compute.instances.getGuestAttributes", "forbidden", 1)
     with pytest.raises(CloudError, match="permission"):
         gcp.host_keys(REGION, machine)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Times:
-    """Seconds. The defaults are over before Terraform's waiters first look, so they cost little."""
+    """Seconds. The defaults are over before the AWS provider first looks, so they cost nothing."""
 
     boot: float = 1
+    host_keys: float = 1
+    """From running until the cloud shows them."""
     termination: float = 2
 
 

@@ -95,7 +95,8 @@ class Account:
 
     def _usage(self, region):
         used = Counter()
-        for launch in map(Launch.of, self._project.running().values()):
+        instances = self._project.instances().values()
+        for launch in (Launch.of(each) for each in instances if each["status"] != "TERMINATED"):
             if region in (None, launch.region):
                 used.update(self.draws(launch, region))
         return used

@@ -15,6 +15,7 @@ from tests.testcloud.gcp.compute import COLLECTIONS, Compute
 from tests.testcloud.gcp.discovery import document
 from tests.testcloud.gcp.faults import Faults
 from tests.testcloud.gcp.instances import Instances
+from tests.testcloud.gcp.lifecycle import Lifecycle
 from tests.testcloud.gcp.project import Project
 from tests.testcloud.gcp.protocol import (
     PROJECT,
@@ -49,8 +50,9 @@ class Api:
         self.account = Account(self.project, self.access)
         self.machines = make_machines(self.project)
         self.compute = Compute(self.project, self.account)
+        self.lifecycle = Lifecycle(self.lock, self.machines.reconcile)
         self.instances = Instances(
-            self.project, self.compute, self.account, self.faults, self.machines
+            self.project, self.compute, self.account, self.faults, self.machines, self.lifecycle
         )
         self.buckets = Buckets(self.project, self.access, self.lock)
         self._handlers = [self.instances, self.compute, self.account, self.buckets, self.access]
@@ -79,6 +81,8 @@ class Api:
 
     def answer(self, verb, url, headers, body):
         """The reply's status and bytes."""
+        if "Terraform" in headers.get("User-Agent", ""):
+            self.lifecycle.hold(url)
         gate = None
         with self.lock:
             try:

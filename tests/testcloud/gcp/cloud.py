@@ -112,15 +112,19 @@ class GcpTestCloud:
         return self._calls
 
     def machines(self):
-        """The ids of the instances that exist, in all regions."""
+        """The ids of the instances that exist and are not being deleted, in all regions."""
         return self._ask("project.machines")
+
+    def set_times(self, **seconds):
+        """Set fields of `Times`, for the machines that boot or end from now on."""
+        self._ask("lifecycle.set_times", seconds)
 
     def resource(self, resource_id):
         """A copy of what the API holds under an id."""
         return self._ask("project.get", resource_id)
 
     def leftovers(self):
-        """Whatever exists that a new project lacks, as "region kind id"."""
+        """Whatever a new project lacks and is not on its way out, as "region kind id"."""
         return self._ask("project.leftovers")
 
     def node(self, instance_id):

@@ -3,6 +3,7 @@
 import itertools
 import re
 from datetime import UTC, datetime
+from functools import partial
 
 from tests.testcloud.gcp.protocol import (
     LINK,
@@ -72,20 +73,20 @@ class Compute:
         self._project.get(request.path).update(request.body)
         return self.operation("patch", request.path)
 
-    def delete(self, request, remove=None):
+    def delete(self, request):
         """It takes effect when its operation is first asked about, so a client has to wait.
 
         The provider is spared that, since it would sleep for seconds between questions.
         """
         self._project.get(request.path)
         self._project.check_unused(request.path)
-        remove = remove or (lambda path: self._project.resources.pop(path, None))
+        remove = partial(self._project.resources.pop, request.path, None)
         operation = self.operation("delete", request.path)
-        if request.from_provider or "/instances/" in request.path:
-            remove(request.path)
+        if request.from_provider:
+            remove()
         else:
             operation["status"] = "RUNNING"
-            self._unfinished[operation["name"]] = lambda: remove(request.path)
+            self._unfinished[operation["name"]] = remove
         return operation
 
     def link_to(self, reference):
@@ -120,6 +121,8 @@ class Compute:
             "targetLink": LINK + target,
             "selfLink": f"{LINK}{scope}/operations/{name}",
         }
+        if place := re.search(r"/(zone|region)s/", scope):  # the provider asks there
+            operation[place[1]] = LINK + scope
         if failure:
             operation["httpErrorStatusCode"] = failure.status
             operation["error"] = {"errors": [{"code": failure.code, "message": str(failure)}]}

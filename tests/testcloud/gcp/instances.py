@@ -3,6 +3,7 @@
 # ruff: noqa: N802  (Google chooses the method names)
 
 import itertools
+import time
 from datetime import UTC, datetime
 from ipaddress import IPv4Network
 
@@ -14,9 +15,10 @@ _LOCAL_SSDS = {"a2-ultragpu-1g": 1, "a2-ultragpu-8g": 8, "a3-highgpu-8g": 16, "a
 
 
 class Instances:
-    def __init__(self, project, compute, account, faults, machines):
+    def __init__(self, project, compute, account, faults, machines, lifecycle):
         self._project, self._compute, self._account = project, compute, account
-        self._faults, self._machines = faults, machines
+        self._faults, self._machines, self._lifecycle = faults, machines, lifecycle
+        self._host_keys_at = {}
         self._fingerprints = map("{:08d}".format, itertools.count())
 
     def compute_instances_insert(self, request):
@@ -33,10 +35,19 @@ class Instances:
         except OperationFailed as failure:
             return self._compute.operation("insert", path, failure)
         self._create(path, instance, launch)
-        return self._compute.operation("insert", path)
+        times = self._lifecycle.times
+        self._host_keys_at[path] = time.monotonic() + times.boot + times.host_keys
+
+        def boot():
+            if instance["status"] == "STAGING":
+                instance["status"] = "RUNNING"
+
+        return self._lifecycle.run(self._compute.operation("insert", path), times.boot, boot)
 
     def compute_instances_delete(self, request):
-        return self._compute.delete(request, self._remove)
+        self._project.get(request.path)
+        self._project.check_unused(request.path)
+        return self._delete("delete", request.path)
 
     def compute_instances_stop(self, request):
         path = request.path.rpartition("/")[0]
@@ -66,25 +77,48 @@ class Instances:
         path = request.path.rpartition("/")[0]
         if metadata(self._project.get(path)).get("enable-guest-attributes") != "TRUE":
             raise Refused(403, "forbidden", "Guest attributes endpoint access is disabled.")
-        if request.query.get("queryPath") != "hostkeys/" or not (key := self._machines.key(path)):
+        key = time.monotonic() >= self._host_keys_at[path] and self._machines.key(path)
+        if request.query.get("queryPath") != "hostkeys/" or not key:
             raise not_found(request.query.get("queryPath"))
         kind, value = key.split()[:2]
         return {"queryValue": {"items": [{"namespace": "hostkeys", "key": kind, "value": value}]}}
 
     def preempt(self, path):
-        self._compute.operation("compute.instances.preempted", path)
-        self._terminate(path)
+        self._terminate("compute.instances.preempted", path)
 
     def expire(self, path):
         if _time_limits(self._project.get(path)["scheduling"]):
-            self._terminate(path)
+            ending = "Delete" if self._deletes_itself(path) else "Stop"
+            self._terminate(f"compute.instances.deferred{ending}", path)
 
     def stop(self, path):
-        self._project.get(path)["status"] = "TERMINATED"
+        if path not in self._project.ending:
+            self._project.get(path)["status"] = "TERMINATED"
 
-    def _terminate(self, path):
-        action = self._project.get(path)["scheduling"].get("instanceTerminationAction")
-        (self._remove if action == "DELETE" else self.stop)(path)
+    def _deletes_itself(self, path):
+        return self._project.get(path)["scheduling"].get("instanceTerminationAction") == "DELETE"
+
+    def _terminate(self, cause, path):
+        if self._deletes_itself(path):
+            self._delete(cause, path)
+        else:
+            self._compute.operation(cause, path)
+            self.stop(path)
+
+    def _delete(self, cause, path):
+        """Until it is gone it keeps its name, its disk, its quota and all that it uses."""
+        instance = self._project.get(path)
+
+        def remove():
+            if self._project.resources.get(path) is instance:  # it may be deleted twice
+                self._project.ending.remove(path)
+                self._remove(path)
+
+        if instance["status"] != "TERMINATED":
+            instance["status"] = "STOPPING"
+        self._project.ending.add(path)
+        operation = self._compute.operation(cause, path)
+        return self._lifecycle.run(operation, self._lifecycle.times.termination, remove)
 
     def _remove(self, path):
         boot = self._project.resources.pop(path)["disks"][0]
@@ -129,7 +163,7 @@ class Instances:
             for n in range(_LOCAL_SSDS.get(launch.machine, 0))
         ]
         instance.update(
-            status="RUNNING",
+            status="STAGING",
             machineType=f"{LINK}{zone}/machineTypes/{launch.machine}",
             metadata=self._fingerprinted(instance.get("metadata")),
             tags=self._fingerprinted(instance.get("tags")),
@@ -174,7 +208,8 @@ def _time_limits(scheduling):
 def _check_rules(instance, launch):
     scheduling, spot = instance.get("scheduling", {}), launch.market == "spot"
     terminates = scheduling.get("onHostMaintenance") == "TERMINATE"
-    disk_type = instance["disks"][0]["initializeParams"]["diskType"]
+    boot = instance["disks"][0]["initializeParams"]
+    least_gib = 100 if "deeplearning-platform-release" in boot["sourceImage"] else 10
     limited, acts = _time_limits(scheduling), scheduling.get("instanceTerminationAction")
     bound = scheduling.get("provisioningModel") == "RESERVATION_BOUND"
     broken = {
@@ -194,6 +229,9 @@ def _check_rules(instance, launch):
         f"{launch.machine} takes only the spot or reservation-bound provisioning model.": (
             launch.machine.startswith(("a4-", "a3-ultragpu-")) and not (spot or bound)
         ),
+        f"The disk cannot be smaller than its image ({least_gib} GB).": (
+            int(boot["diskSizeGb"]) < least_gib
+        ),
         f"Only N1 takes attached accelerators, not {launch.machine}.": (
             instance.get("guestAccelerators") and launch.series != "n1"
         ),
@@ -201,7 +239,7 @@ def _check_rules(instance, launch):
             instance.get("resourcePolicies") and launch.series in ("e2", "n1", "t2d")
         ),
         f"{launch.machine} boots only from Hyperdisk.": (
-            launch.series in ("a4", "c4", "n4") and "hyperdisk" not in disk_type
+            launch.series in ("a4", "c4", "n4") and "hyperdisk" not in boot["diskType"]
         ),
     }
     for message, is_broken in broken.items():

@@ -52,6 +52,7 @@ class Launch:
 class Project:
     def __init__(self):
         self.resources = {}
+        self.ending = set()  # the instances that are being deleted
 
     def get(self, path):
         if path not in self.resources:
@@ -102,7 +103,10 @@ class Project:
         return {path: i for path, i in self.instances().items() if i["status"] == "RUNNING"}
 
     def machines(self):
-        return sorted(self.instances())
+        return sorted(self.instances().keys() - self.ending)
 
     def leftovers(self):
-        return sorted(f"{region_of(path)} {path.split('/')[-2]} {path}" for path in self.resources)
+        disks = (self.resources[path]["disks"][0] for path in self.ending)
+        going = {disk["source"].removeprefix(LINK) for disk in disks if disk.get("autoDelete")}
+        staying = self.resources.keys() - self.ending - going
+        return sorted(f"{region_of(path)} {path.split('/')[-2]} {path}" for path in staying)

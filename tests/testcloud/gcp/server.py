@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests.testcloud.gcp import discovery, metadata
 from tests.testcloud.gcp.api import Api
+from tests.testcloud.gcp.lifecycle import DEFAULT_TIMES
 from tests.testcloud.gcp.machines import Machines
 from tests.testcloud.network import OPERATOR_IP
 from tests.testcloud.nodes.guests import Guests
@@ -23,6 +24,7 @@ class Server:
         self._api_for_nodes = socket.create_server((OPERATOR_IP, 0))
         api_url = f"http://{OPERATOR_IP}:{self._api_for_nodes.getsockname()[1]}"
         self._api = Api(lambda project: Machines(project, folder, guests, url, api_url))
+        self._api.lifecycle.times = DEFAULT_TIMES
         self._storage = socket.create_server(("127.0.0.1", 0))
         for listener in (for_nodes, self._storage, socket.socket(fileno=storage_door_fd)):
             self._api.buckets.objects.serve(listener)

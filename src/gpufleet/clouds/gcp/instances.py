@@ -18,7 +18,10 @@ _STATES: dict[str, MachineState] = {
 }
 _NAMES_PER_FILTER = 50
 _PREEMPTED = 'operationType = "compute.instances.preempted"'
-_DELETING = '(operationType = "delete") (status = "RUNNING")'
+_DELETIONS = [
+    f'(operationType = "{kind}") (status = "RUNNING")'
+    for kind in ("delete", "compute.instances.deferredDelete")  # the second, at a time limit
+]
 _HOST_KEY = re.compile(r"(ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp\d+) AAAA[\w+/=]+")
 
 
@@ -49,7 +52,7 @@ def host_keys(api: Api, machine_id: str) -> tuple[str, ...]:
     try:
         reply = api.get("compute", f"{machine_id}/getGuestAttributes", queryPath="hostkeys/")
     except Refused as error:
-        if error.status == 404 or "resourceNotReady" in error.reasons:
+        if error.status == 404 or "resourceNotReady" in error.reasons or error.passing:
             return ()
         raise
     with reading("compute"):
@@ -85,7 +88,8 @@ def _states_in(api: Api, zone: str, ids: Sequence[str]) -> dict[str, MachineStat
     if ended := {machine_id for machine_id, state in found.items() if state in ENDED}:
         with suppress(CloudError):  # they have ended, whatever the cause
             if any(state == "stopped" for state in found.values()):  # so is one that is deleted
-                found |= dict.fromkeys(ended & _targets(api, zone, _DELETING), "gone")
+                for deletion in _DELETIONS:
+                    found |= dict.fromkeys(ended & _targets(api, zone, deletion), "gone")
             found |= dict.fromkeys(ended & _targets(api, zone, _PREEMPTED), "preempted")
     return found
 
