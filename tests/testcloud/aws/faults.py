@@ -5,6 +5,12 @@ from dataclasses import dataclass
 
 from tests.testcloud.aws.layer import Refused
 
+# Pulumi's plugin goes by these words, and not by the code.
+_MESSAGES = {
+    "ExpiredToken": "The security token included in the request is expired",
+    "InvalidClientTokenId": "The security token included in the request is invalid.",
+}
+
 
 @dataclass
 class LaunchRefusal:
@@ -30,7 +36,8 @@ class Faults:
 
     def check_action(self, action):
         if codes := self.pending.get(action):
-            raise Refused(codes.pop(0), f"The test cloud was told to fail {action}.")
+            code = codes.pop(0)
+            raise Refused(code, _MESSAGES.get(code, f"The test cloud was told to fail {action}."))
 
     def check_launch(self, region, zone_id, market, reserved):
         refusals = [r for r in self.refusals if r.covers(region, zone_id, market)]

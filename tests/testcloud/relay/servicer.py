@@ -11,6 +11,7 @@ from google.rpc import status_pb2
 from pulumi.runtime.proto import plugin_pb2, provider_pb2_grpc
 from pulumi.runtime.proto import provider_pb2 as pb
 
+from tests.testcloud.relay.logins import reworded
 from tests.testcloud.relay.protocol import message
 from tests.testcloud.relay.resource import PartlyApplied, ResourceType, top_key
 from tests.testcloud.relay.schema import shape_of_block, snake_case
@@ -53,6 +54,7 @@ class Relay(provider_pb2_grpc.ResourceProviderServicer):
     def __init__(self, dialect, terraform):
         self._dialect = dialect
         self._terraform = terraform
+        self._checked = False
 
     def _look_up(self, token, schemas):
         """aws:efs/mountTarget:MountTarget is aws_efs_mount_target; some types drop the module."""
@@ -75,6 +77,7 @@ class Relay(provider_pb2_grpc.ResourceProviderServicer):
         return plugin_pb2.PluginInfo(version=version(f"pulumi-{self._dialect.package}"))
 
     def CheckConfig(self, request, context):
+        self._checked = True
         return pb.CheckResponse(inputs=request.news)
 
     def DiffConfig(self, request, context):
@@ -91,7 +94,13 @@ class Relay(provider_pb2_grpc.ResourceProviderServicer):
     def Configure(self, request, context):
         given = {k: v for k, v in plain(request.args).items() if k not in ENGINE_SETTINGS}
         settings = self._dialect.config_defaults | given
-        self._terraform.configure(to_terraform(settings, self._terraform.config_shape))
+        try:
+            self._terraform.configure(to_terraform(settings, self._terraform.config_shape))
+        except ProviderError as error:
+            # The real plugins try the login in CheckConfig, which a destroy or a refresh skips.
+            if not self._checked or "account ID not allowed" in str(error):
+                raise
+            raise ProviderError([reworded(self._dialect.package, str(error))], None) from error
         return pb.ConfigureResponse(supportsPreview=True)
 
     def Check(self, request, context):

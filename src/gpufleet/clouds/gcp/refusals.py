@@ -29,6 +29,7 @@ _PASSING = (
 _DOCTOR = "see what is missing with: gpufleet doctor"
 _REMEDIES = {
     r"could not find default credentials|invalid_grant|invalid_rapt|Error 401": LOGIN_REMEDY,
+    r"failed to load application credentials": LOGIN_REMEDY,  # Pulumi's words for any bad login
     r"BILLING_DISABLED|[Bb]illing (must|to) be enabled": (
         "link a billing account with: gcloud billing projects link"
     ),
