@@ -118,7 +118,8 @@ def test_run_builds_private_nodes_and_outlasts_a_dropped_connection(workspace, c
     fleet = {**TWO_T4, "private": True, "ssh_cidrs": [cloud.operator_ip], "tags": {"team": "nlp"}}
     workspace.job(
         fleet=fleet,
-        run="echo before; until [ -e /tmp/proceed ]; do sleep 0.1; done; echo after | tee out",
+        run="echo before; until [ -e /tmp/proceed ]; do sleep 0.1; done; echo after | tee out\n"
+        """bash -c 'echo "libraries: $LD_LIBRARY_PATH"'""",
         outputs=["out"],
     )
     asked = workspace.gpufleet("run", "job.yaml", "--catalog", CATALOG, stdin="n\n", code=1)
@@ -153,6 +154,8 @@ def test_run_builds_private_nodes_and_outlasts_a_dropped_connection(workspace, c
     assert json.loads(run.stdout)["attempts"] == [
         {"zone": "use2-az1", "market": "spot", "resumed_step": None, "end_reason": "succeeded"}
     ]
+    libraries = run.stderr.partition("[0] libraries: ")[2].split()[0].split(":")
+    assert set(libraries) == {"/opt/amazon/efa/lib", "/opt/amazon/ofi-nccl/lib"}  # and no CUDA
     assert run.stderr.count("[0] before") == run.stderr.count("[1] after") == 1
     assert (workspace.root / "got/1/out").read_text() == "after\n"
     assert cloud.leftovers() == []

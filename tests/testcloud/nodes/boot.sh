@@ -60,6 +60,11 @@ echo "$user:x:1000:" >>/etc/group
 echo "$user:*:20000:0:99999:7:::" >>/etc/shadow
 echo "$user ALL=(ALL) NOPASSWD:ALL" >/etc/sudoers.d/login
 cp -r /etc/skel "/home/$user"
+# Log in as on a GPU image, whose .bashrc gives the profile even to a command that comes by SSH.
+cp /run/testcloud/standins/gpu-profile.sh /etc/profile.d/
+sed -i '1i [ -z "$PS1" ] && source /etc/profile.d/gpu-profile.sh' "/home/$user/.bashrc"
+rm -f /etc/motd
+printf '%s\n' ======== 'Welcome to a test node' '* 12 updates can be applied' ======== >/etc/motd
 mkdir -p -m 700 "/home/$user/.ssh"
 chown -R 1000:1000 "/home/$user"
 
