@@ -10,6 +10,7 @@ from pulumi import Input, Output, ResourceOptions
 
 from gpufleet.clouds.aws.machines import image_family
 from gpufleet.clouds.first_boot import Expiry, cloud_config
+from gpufleet.components.aws import plans
 from gpufleet.components.aws.access import Access, AccessArgs
 from gpufleet.components.aws.gateway import JUMP_USER, Gateway, GatewayArgs
 from gpufleet.components.aws.image import Image, ImageArgs
@@ -48,7 +49,7 @@ class AwsFleet(FleetComponent):
                 f"gpufleet select --stack {pulumi.get_stack()}"
             )
         refuse_to_abandon_kept_files()
-        super().__init__(name, fleet, placement, _with_provider(name, placement, opts))
+        super().__init__(name, fleet, placement, _with_provider(name, fleet, placement, opts))
         options, tags = fleet.aws, self.tags
         site = self._site(name)
         access = Access(
@@ -157,7 +158,7 @@ class AwsFleet(FleetComponent):
 
 
 def _with_provider(
-    name: str, placement: Placement, opts: ResourceOptions | None
+    name: str, fleet: Fleet, placement: Placement, opts: ResourceOptions | None
 ) -> ResourceOptions:
     if opts and (opts.provider or opts.providers):
         return opts
@@ -165,7 +166,7 @@ def _with_provider(
     provider = aws.Provider(
         name,
         region=placement.region,
-        max_retries=2,
+        max_retries=plans.attempts(fleet.nodes),
         # In another account every delete would succeed, and the fleet would bill on.
         allowed_account_ids=[placement.project] if placement.project else None,
     )

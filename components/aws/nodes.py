@@ -18,6 +18,9 @@ from gpufleet.spec.terms import Market
 
 # The provider sees no change when spot options are removed, so this tag forces the replacement.
 _MARKET_TAG = "gpufleet:market"
+# A larger fleet asks for one node first. In a full zone, the tries of all its nodes would be
+# throttled, and take minutes to fail.
+_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,9 @@ class Nodes(pulumi.ComponentResource):
             **self._market(),
             **self._placement_group(name),
         }
-        self.instances = [self._instance(name, rank, shared) for rank in range(args.count)]
+        self.instances = []
+        for rank in range(args.count):
+            self.instances.append(self._instance(name, rank, shared))
         self.addresses = [self._address(name, rank) for rank in range(args.count)]
         self.register_outputs({"ids": [i.id for i in self.instances], "addresses": self.addresses})
 
@@ -96,6 +101,7 @@ class Nodes(pulumi.ComponentResource):
             **shared,
             opts=ResourceOptions(
                 parent=self,
+                depends_on=_after(self.instances[0]) if rank and args.count > _AT_ONCE else None,
                 # New user data would restart a running node. A deploy applies its changes.
                 ignore_changes=["userData"],
                 replace_on_changes=["instanceType", f'tags["{_MARKET_TAG}"]'],
@@ -189,3 +195,13 @@ class Nodes(pulumi.ComponentResource):
             opts=ResourceOptions(parent=self, delete_before_replace=True),
         )
         return address.public_ip
+
+
+def _after(resource: pulumi.Resource) -> Output[list[pulumi.Resource]]:
+    """Wait until the resource exists, and record no dependency, which would end both together."""
+
+    async def nothing() -> list[pulumi.Resource]:
+        await resource.urn.future()
+        return []
+
+    return Output.from_input(nothing())

@@ -49,3 +49,12 @@ def trust_policy() -> str:
     principal = {"Service": "ec2.amazonaws.com"}
     statement = {"Effect": "Allow", "Principal": principal, "Action": "sts:AssumeRole"}
     return json.dumps({"Version": "2012-10-17", "Statement": [statement]})
+
+
+def attempts(nodes: int) -> int:
+    """Return how often the provider may try a request, which it calls `max_retries`.
+
+    EC2 admits two launches a second. The provider's pauses after throttling double from 1 s, so
+    these last at least a second for each node. After a full zone's refusal they double from 60 ms.
+    """
+    return max(2, (nodes - 1).bit_length() + 1)

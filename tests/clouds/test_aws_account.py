@@ -6,7 +6,9 @@ from gpufleet.clouds.aws.adapter import AwsAdapter
 from gpufleet.clouds.base import STACK_TAG, CloudError, StopLaunch
 from gpufleet.market.signals import Scope
 from tests.clouds.aws_support import G_SPOT, NEEDS_TEST_CLOUD, OFFER, launch
+from tests.support.workspace import wait_until
 from tests.testcloud.aws import AwsTestCloud
+from tests.testcloud.times import Times
 
 pytestmark = NEEDS_TEST_CLOUD
 
@@ -18,6 +20,7 @@ aws = AwsAdapter()
 @pytest.fixture(scope="module")
 def shared_cloud(tmp_path_factory):
     with AwsTestCloud(tmp_path_factory.mktemp("cloud")) as cloud:
+        cloud.set_throttling(False)  # the tests launch one after another, and do not retry
         yield cloud
 
 
@@ -132,7 +135,12 @@ def test_machine_states(cloud):
     cloud.preempt(taken)
     cloud.client("ec2", REGION).terminate_instances(InstanceIds=[ended])
     never = "i-0123456789abcdef0"
-    assert aws.machine_states(REGION, [running, taken, ended, never]) == {
+    wait_until(lambda: cloud.state(running) == "running")
+    cloud.set_times(boot=600)
+    booting = launch(cloud)
+    cloud.set_times(boot=Times.boot)
+    assert aws.machine_states(REGION, [booting, running, taken, ended, never]) == {
+        booting: "starting",
         running: "running",
         taken: "preempted",
         ended: "gone",

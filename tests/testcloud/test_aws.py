@@ -6,7 +6,9 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,7 +16,9 @@ from botocore.exceptions import ClientError
 
 from tests.support.processes import is_dead
 from tests.support.workspace import wait_until
-from tests.testcloud.aws import AwsTestCloud, unavailable_reason
+from tests.testcloud.aws import AwsTestCloud, images, unavailable_reason
+from tests.testcloud.aws.layer import Refused
+from tests.testcloud.aws.throttling import Throttling
 from tests.testcloud.service import REPOSITORY
 
 REASON = unavailable_reason()
@@ -27,7 +31,7 @@ pytestmark = [
 REGION = "us-east-2"
 IMAGE = "/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id"
 SPOT = {"MarketType": "spot"}
-AT_ONCE = {"boot": 0, "termination": 0}
+AT_ONCE = {"boot": 0, "host_keys": 0, "termination": 0}
 USER_DATA = """#cloud-config
 write_files:
   - {path: /etc/testcloud-greeting, content: hello, permissions: 0640}
@@ -41,6 +45,7 @@ class Site:
     def __init__(self, cloud):
         self.cloud = cloud
         cloud.set_times(**AT_ONCE)
+        cloud.set_throttling(False)
         self.ec2 = ec2 = cloud.client("ec2", REGION)
         self.key = cloud.folder / "key"
         subprocess.run(["ssh-keygen", "-qN", "", "-t", "ed25519", "-f", self.key], check=True)
@@ -76,21 +81,23 @@ class Site:
             "NetworkInterfaces": [self.nic(AssociatePublicIpAddress=public)],
         }
         (instance,) = self.ec2.run_instances(MinCount=1, MaxCount=1, **params | more)["Instances"]
-        console = self.ec2.get_console_output(InstanceId=instance["InstanceId"])["Output"]
-        host_key = console.split("KEY KEYS-----")[1].strip()
+        host_key = self.cloud.host_key(instance["InstanceId"])
         with (self.cloud.folder / "known_hosts").open("a") as known_hosts:
             address = instance.get("PublicIpAddress") or instance["PrivateIpAddress"]
             print(address, host_key, file=known_hosts)
         return instance
 
-    def ssh(self, address, command, *options):
+    def console(self, instance):
+        return self.ec2.get_console_output(InstanceId=instance["InstanceId"])["Output"]
+
+    def ssh(self, address, command, *options, typed=""):
         config = self.cloud.folder / "ssh_config"
         config.write_text(
             f"User ubuntu\nIdentityFile {self.key}\nIdentityAgent none\nBatchMode yes\n"
             f"UserKnownHostsFile {self.cloud.folder}/known_hosts\nConnectTimeout 3\n"
         )
         argv = [*self.cloud.prefix, "ssh", "-F", config, *options, address, command]
-        return subprocess.run(argv, capture_output=True, text=True, timeout=30)
+        return subprocess.run(argv, input=typed, capture_output=True, text=True, timeout=30)
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +131,14 @@ def test_node_has_its_own_files_and_runs_no_user_data(site):
     )
     node.rotate_host_key()
     assert "Host key verification failed" in site.ssh(address, "true").stderr
+
+
+def test_a_login_is_like_the_gpu_images(site):
+    address = site.launch()["PublicIpAddress"]
+    for shell in ("bash -c", "env -u LD_LIBRARY_PATH bash -lc"):
+        libraries = site.ssh(address, f"{shell} 'echo $LD_LIBRARY_PATH'").stdout.strip()
+        assert {"/usr/local/cuda/lib64", "/opt/amazon/efa/lib"} <= set(libraries.split(":"))
+    assert "Welcome" in site.ssh(address, "", "-tt", typed="exit\n").stdout
 
 
 def test_the_bill_has_every_resource_for_as_long_as_it_exists(site):
@@ -228,6 +243,9 @@ def test_a_booting_instance_is_pending_and_out_of_reach(slow_site):
     assert "timed out" in site.ssh(late["PublicIpAddress"], "true", "-oConnectTimeout=1").stderr
     wait_until(lambda: cloud.state(soon["InstanceId"]) == "running")
     assert site.ssh(soon["PublicIpAddress"], "true").returncode == 0
+    assert cloud.node(soon["InstanceId"]).host_key in site.console(soon)
+    cloud.set_times(boot=0, host_keys=600)
+    assert "ssh-ed25519" not in site.console(site.launch())
 
 
 @pytest.mark.parametrize("preempted", [False, True])
@@ -257,6 +275,28 @@ def test_an_ending_instance_holds_its_places_but_no_quota(slow_site, preempted):
     cloud.set_times(termination=0.1)
     cloud.preempt(second := site.launch(**spot)["InstanceId"])
     wait_until(lambda: cloud.state(second) == "terminated")
+
+
+def test_each_action_has_its_token_bucket_in_each_region():
+    throttling = Throttling()
+
+    def admitted(action, at, times, region=REGION, **params):
+        call = SimpleNamespace(
+            service="ec2", region=region, action=action, params=params, arrived=at
+        )
+        before = throttling.refused[action]
+        for _ in range(times):
+            with suppress(Refused):
+                throttling.check(call)
+        return times - (throttling.refused[action] - before)
+
+    assert [admitted("RunInstances", at, 9, MaxCount=1) for at in (0, 1, 60)] == [5, 2, 5]
+    assert admitted("RunInstances", 0, 9, "us-west-2", MaxCount=400) == 2
+    assert admitted("TerminateInstances", 0, 200, InstanceIds=["i"]) == 100
+    assert admitted("CancelSpotInstanceRequests", 0, 200) == 50
+    assert [admitted("GetConsoleOutput", at, 200) for at in (0, 1)] == [100, 20]
+    assert admitted("DescribeInstances", 0, 200) == 50
+    assert admitted("DescribeInstances", 0, 200, MaxResults=5) == 100
 
 
 def test_faults_strike_only_where_ordered(site):
@@ -289,6 +329,26 @@ def test_refuses_what_ec2_refuses(site):
     assert refusal(site.launch, UserData="x" * 16385) == "InvalidParameterValue"
     site.launch(Placement=close)
     assert refusal(site.ec2.delete_placement_group, **close) == "InvalidPlacementGroup.InUse"
+
+
+def test_a_disk_must_hold_its_image(site):
+    parameter = site.cloud.client("ssm", REGION).get_parameter(Name=images.GPU.format("x86_64"))
+
+    def with_disk(gib):
+        disk = {"DeviceName": "/dev/sda1", "Ebs": {"VolumeSize": gib}}
+        return {"ImageId": parameter["Parameter"]["Value"], "BlockDeviceMappings": [disk]}
+
+    assert refusal(site.launch, **with_disk(74)) == "InvalidBlockDeviceMapping"
+    site.launch(**with_disk(75))
+
+
+def test_a_card_with_one_interface_has_only_device_0(site):
+    def with_device(index):
+        second = site.nic(NetworkCardIndex=1, DeviceIndex=index, InterfaceType="efa")
+        return {"InstanceType": "hpc6id.32xlarge", "NetworkInterfaces": [site.nic(), second]}
+
+    assert refusal(site.launch, **with_device(1)) == "InvalidParameterValue"
+    site.launch(**with_device(0))
 
 
 def test_quotas_offerings_and_regions_are_enforced(site):

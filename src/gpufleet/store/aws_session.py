@@ -1,6 +1,7 @@
 """The operator's AWS login, for stores and for the cloud adapter alike."""
 
 import os
+import random
 import threading
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -22,6 +23,7 @@ from gpufleet.store.base import StoreError
 
 _CONFIG = Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard"})
 _MANY_AT_ONCE = Config(max_pool_connections=256)
+_THROTTLED_ATTEMPTS = 16  # about a minute
 _lock = threading.Lock()  # clients are safe to share between threads, but sessions are not
 
 
@@ -91,6 +93,7 @@ class _Session:
             made = self.core.create_client(service, self.home_region, config=config)
             made.meta.events.register("provide-client-params", _sign_for_region)
             made.meta.events.register("before-endpoint-resolution", _send_to_region)
+            made.meta.events.register("needs-retry.ec2", _pause_if_throttled)
             _read_certificates_once(made)
             self._roaming[service] = made
         return self._roaming[service]
@@ -102,6 +105,17 @@ def _sign_for_region(params: dict[str, Any], context: dict[str, Any], **_: Any) 
 
 def _send_to_region(builtins: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
     builtins["AWS::Region"] = context["signing"]["region"]
+
+
+def _pause_if_throttled(response: Any, attempts: int, **_: Any) -> float | None:
+    """Wait out EC2's rate limits after botocore's own tries, which are all that other errors get.
+
+    The same request is sent again, with its token, so a launch is never made twice.
+    """
+    code = response and response[1].get("Error", {}).get("Code")
+    if code == "RequestLimitExceeded" and attempts < _THROTTLED_ATTEMPTS:
+        return random.uniform(0, min(attempts, 10))
+    return None
 
 
 def _read_certificates_once(made: Any) -> None:

@@ -127,6 +127,29 @@ class AwsTestCloud:
         """Terminate at once the machines that are shutting down."""
         self._service.call("finish_ending")
 
+    def set_throttling(self, enabled):
+        """EC2's rate limits hold unless a test turns them off."""
+        self._service.call("set_throttling", enabled)
+
+    def bunch(self, *actions, quiet_seconds=2):
+        """Hold first tries at an action until no more come, and take them in one instant.
+
+        A fast machine sends them so. A busy one is slow enough to keep within the rate limits.
+        """
+        self._service.call("bunch", actions, quiet_seconds)
+
+    def throttled(self):
+        """A Counter of the requests that the rate limits have refused, by action."""
+        return self._service.call("throttled")
+
+    def boot_no_nodes(self):
+        """Give new instances a console and a host key but no node, so that many can run."""
+        self._service.call("boot_no_nodes")
+
+    def host_key(self, instance_id):
+        """The key that a running instance prints on its console, without its comment."""
+        return self._service.call("host_key", instance_id)
+
     def leftovers(self):
         """Whatever a new account lacks and is not on its way out, as "region kind id"."""
         return self._service.call("leftovers")

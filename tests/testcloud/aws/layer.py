@@ -30,8 +30,8 @@ class Refused(ServiceException):
 class Call:
     """One request. For EC2, changes to `params` are seen by moto."""
 
-    def __init__(self, responder):
-        self._responder = responder
+    def __init__(self, responder, arrived):
+        self._responder, self.arrived = responder, arrived
         self.service = responder.service_name.replace("-", "_")
         self.region, self.url, self.headers = responder.region, responder.uri, responder.headers
         self.action = responder._get_action()
@@ -51,9 +51,9 @@ class Call:
         return getattr(self._responder, self.method_name)()
 
 
-def install(answer, admit, deliver, lock):
-    """Route requests through admit(service, region, action, params), answer(call), and then
-    deliver(action, body)."""
+def install(answer, admit, deliver, lock, arrive):
+    """Route requests through arrive(action, headers), admit(service, region, action, params),
+    answer(call), and then deliver(action, body)."""
     moto_call_action = BaseResponse.call_action
     moto_put_bucket, moto_put_object = S3Response._bucket_response_put, S3Response.put_object
     carried_out, answered = {}, set()
@@ -84,8 +84,9 @@ def install(answer, admit, deliver, lock):
         return reply
 
     def carry_out(responder):
+        arrived = arrive(responder._get_action(), responder.headers)
         with lock:
-            call = Call(responder)
+            call = Call(responder, arrived)
             try:
                 admit(call.service, call.region, call.action, call.params)
                 return _render(responder, answer(call))

@@ -1,5 +1,7 @@
 """The states that an instance passes through, where moto goes straight to the last."""
 
+import time
+
 from moto.ec2.models.instances import StateReason
 
 from tests.testcloud.times import Times, after
@@ -26,6 +28,7 @@ class Lifecycle:
                 self._changed()
 
         _enter(instance, "pending")
+        instance.host_keys_at = time.monotonic() + self.times.boot + self.times.host_keys
         after(self.times.boot, self._lock, finish)
 
     def terminate(self, instance, cause=BY_USER):

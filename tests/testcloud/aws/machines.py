@@ -3,6 +3,7 @@
 import base64
 import gzip
 import hashlib
+import secrets
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -19,18 +20,24 @@ from tests.testcloud.nodes.guests import Guest
 from tests.testcloud.nodes.machine import Gpus, Machine, MachineSpec
 from tests.testcloud.nodes.shares import Shares
 
+_BOOTING = "[    0.000000] Booting a test node"
+
 
 class Machines:
     def __init__(self, folder, guests):
         self._folder, self._guests = folder, guests
         self.store_env = {}  # how a node reaches S3
         self.image_script, self.routed = "", False
+        self.hollow = False
         self._shares = Shares(folder / "shares")
         self._running, self._stopped = {}, {}
         self._meters = Meters()
 
     def node(self, instance_id):
         return self._running[instance_id].node
+
+    def host_key(self, instance_id):
+        return self._running[instance_id].first_host_key.rpartition(" ")[0]
 
     def read_meters(self):
         self._meters.observe(prices.hourly(self._shares.folder / "volumes"))
@@ -59,7 +66,10 @@ class Machines:
                 own = self.store_env | {"AWS_ACCESS_KEY_ID": instance.id}
                 spec = _spec(instance, own | self._guests.admit(_guest(instance)))
                 spec = replace(spec, startup_script=self.image_script)
-                self._running[instance.id] = Machine(spec, folder, self._shares)
+                machine = _Hollow() if self.hollow else Machine(spec, folder, self._shares)
+                self._running[instance.id] = machine
+            if isinstance(self._running[instance.id], _Hollow):
+                continue
             machine, groups = self._running[instance.id], instance.nics[0].group_set
             machine.set_public_ip(instance.public_ip if _has_internet_route(instance) else None)
             if self.routed:
@@ -79,8 +89,21 @@ class Machines:
         instance = call.ec2.get_instance(call.params["InstanceId"])
         result = {"InstanceId": instance.id, "Timestamp": datetime.now(UTC)}
         if machine := self._running.get(instance.id):
-            result["Output"] = Base64EncodedString.from_raw_string(_console(machine.first_host_key))
+            shown = time.monotonic() >= instance.host_keys_at
+            console = _console(machine.first_host_key) if shown else f"{_BOOTING}\r\n"
+            result["Output"] = Base64EncodedString.from_raw_string(console)
         return result
+
+
+class _Hollow:
+    """A machine with no node behind it."""
+
+    def __init__(self):
+        blob = b"\0\0\0\x0bssh-ed25519\0\0\0\x20" + secrets.token_bytes(32)
+        self.first_host_key = f"ssh-ed25519 {base64.b64encode(blob).decode()} root@hollow"
+
+    def stop(self):
+        pass
 
 
 def _guest(instance):
@@ -151,7 +174,7 @@ def _console(host_key):
     _, blob, comment = host_key.split()
     digest = base64.b64encode(hashlib.sha256(base64.b64decode(blob)).digest()).decode()
     lines = [
-        "[    0.000000] Booting a test node",
+        _BOOTING,
         "<14>cloud-init: -----BEGIN SSH HOST KEY FINGERPRINTS-----",
         f"<14>cloud-init: 256 SHA256:{digest.rstrip('=')} {comment} (ED25519)",
         "<14>cloud-init: -----END SSH HOST KEY FINGERPRINTS-----",

@@ -24,6 +24,7 @@ from tests.testcloud.aws.policies import Policies
 from tests.testcloud.aws.quotas import Quotas
 from tests.testcloud.aws.replies import Replies
 from tests.testcloud.aws.reservations import Reservations
+from tests.testcloud.aws.throttling import Throttling
 from tests.testcloud.network import OPERATOR_IP
 from tests.testcloud.nodes.guests import Guests
 
@@ -52,6 +53,7 @@ class Server:
         self._capacity = Reservations()
         self._policies = Policies()
         self._replies = Replies()
+        self._throttling = Throttling()
         self._handlers = [
             Instances(
                 self._faults,
@@ -71,7 +73,9 @@ class Server:
             corrections,
         ]
         corrections.patch_models()
-        layer.install(self._answer, self._admit, self._replies.deliver, self._lock)
+        layer.install(
+            self._answer, self._admit, self._replies.deliver, self._lock, self._throttling.arrive
+        )
         self._policies.guard_s3(self._lock)
 
         logging.getLogger("werkzeug").setLevel(logging.WARNING)
@@ -88,6 +92,7 @@ class Server:
 
     def _answer(self, call):
         self._market.check_region(call)
+        self._throttling.check(call)
         self._policies.check(call)
         if call.service in ("ec2", "ssm"):
             self._images.stock(call.region)
@@ -120,6 +125,23 @@ class Server:
     def finish_ending(self):
         with self._lock:
             self._lifecycle.finish_ending()
+
+    def set_throttling(self, enabled):
+        self._throttling.enabled = enabled
+
+    def bunch(self, actions, quiet_seconds):
+        self._throttling.bunch(actions, quiet_seconds)
+
+    def throttled(self):
+        with self._lock:
+            return self._throttling.refused.copy()
+
+    def boot_no_nodes(self):
+        self._machines.hollow = True
+
+    def host_key(self, instance_id):
+        with self._lock:
+            return self._machines.host_key(instance_id)
 
     def leftovers(self):
         with self._lock:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from gpufleet.clouds.aws.api import FILTER_VALUES, Api, ApiError, Row, filters
+from gpufleet.clouds.aws.refusals import PASSING
 from gpufleet.clouds.base import MachineState
 from gpufleet.parallel import each
 from gpufleet.spec.terms import Market
@@ -87,16 +88,22 @@ def market_of(instance: Row) -> Market:
 
 
 def console(region: str, machine_id: str) -> str:
-    ec2 = Api("ec2", region)
+    """Return what the machine has printed, or nothing if EC2 cannot say just now."""
     try:
-        reply = ec2.call("get_console_output", InstanceId=machine_id, Latest=True)
+        return _console_reply(Api("ec2", region), machine_id).get("Output") or ""
     except ApiError as error:
-        if error.code == "InvalidInstanceID.NotFound":
+        if error.code == "InvalidInstanceID.NotFound" or error.code in PASSING:
             return ""
+        raise
+
+
+def _console_reply(ec2: Api, machine_id: str) -> Row:
+    try:
+        return ec2.call("get_console_output", InstanceId=machine_id, Latest=True)
+    except ApiError as error:
         if error.code != "UnsupportedOperation":  # only Nitro machines know `Latest`
             raise
-        reply = ec2.call("get_console_output", InstanceId=machine_id)
-    return reply.get("Output") or ""
+    return ec2.call("get_console_output", InstanceId=machine_id)
 
 
 def host_keys_in(console: str) -> tuple[str, ...]:

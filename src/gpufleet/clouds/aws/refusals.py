@@ -76,7 +76,7 @@ _NO_CAPACITY = {
     "ReservationCapacityExceeded": "the reservation has no room",
     "InsufficientFreeAddressesInSubnet": "the subnet has no address left",
 }
-_PASSING = {
+PASSING = {
     "RequestLimitExceeded",
     "Throttling",
     "ThrottlingException",
@@ -109,7 +109,7 @@ def translate(
     closed = _closed_region(diagnostics, offer.region)
     if refusal := closed or _out_of_quota(codes, offer) or _not_in_this_zone(codes, offer):
         return refusal
-    if code := _first(codes, _PASSING):
+    if code := _first(codes, PASSING):
         return TryAgain(f"AWS is busy in {offer.region} ({code})")
     if _BROKEN_CONNECTION.search(diagnostics):
         return TryAgain(f"AWS could not be reached in {offer.region}")
