@@ -23,6 +23,7 @@ PROJECT, REGION = "projects/test-project", "us-central1"
 ZONE = f"{PROJECT}/zones/{REGION}-a"
 SUBNET = f"{PROJECT}/regions/{REGION}/subnetworks/net"
 LIST = "compute.instances.list"
+ON_DEMAND = {"onHostMaintenance": "TERMINATE"}
 
 
 def insert(collection, **body):
@@ -246,3 +247,15 @@ def test_transfers_are_free_only_to_a_bucket_that_is_known_to_be_in_the_nodes_re
     place = {"cloud": "gcp", "region": REGION, "zone": "z", "machine": "m", "market": "spot"}
     prices = transfers.prices_for(job, Inventory(**place, usd_per_hour=1, nodes=()))
     assert prices == dict.fromkeys(["gs://far/x", "gs://unread/data"], (0.02, 0.02))
+
+
+def test_a_machine_that_is_being_deleted_is_ending_and_a_stopped_one_is_not(api, gcp):
+    deleted, stopped = (launch(name, scheduling=ON_DEMAND) for name in ("deleted", "stopped"))
+    gcp.stop_machines(REGION, [stopped])
+    api.lifecycle.set_times({"termination": 600})
+
+    assert gcp.end_machine(REGION, deleted)
+
+    assert gcp.machine_states(REGION, [deleted, stopped]) == {deleted: "gone", stopped: "stopped"}
+    assert gcp.ending_machines(REGION, TAGS) == [deleted]
+    assert not gcp.end_machine(REGION, f"{ZONE}/instances/unknown")
