@@ -19,7 +19,7 @@ from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.placement import Placement
 
 network = aws.Network("lab", aws.NetworkArgs("us-east-2", ["use2-az1"]))
-data = s3.Bucket("data")
+data = s3.Bucket("gpufleet-data")  # the manual's policy lets its user make no other
 options = {{
     "vpc_id": network.vpc_id,
     "subnets": network.public_subnet_ids,
