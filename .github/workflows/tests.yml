@@ -21,5 +21,6 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # a test runs the first release
       # The test cloud makes namespaces, which takes root.
       - run: sudo --set-home CI=true .ci/run
