@@ -5,15 +5,15 @@ from pathlib import Path
 from posixpath import normpath
 
 from gpufleet.benchmarks.place import Place
-from gpufleet.benchmarks.plan import Plan, Run
+from gpufleet.benchmarks.plan import Iteration, ScenarioPlan
 from gpufleet.benchmarks.results import Results
 from gpufleet.benchmarks.scripts import batch
-from gpufleet.benchmarks.scripts.on_nodes import Seat, named_for_rank, scripts_for
+from gpufleet.benchmarks.scripts.on_nodes import NodeFolder, named_for_rank, scripts_for
 
 _ANY_PORT = 29_500
 
 
-def dry_run(plan: Plan, folder: Path) -> Results:
+def dry_run(plan: ScenarioPlan, folder: Path) -> Results:
     outcomes = []
     for run in plan.foreseen():
         nodes = run.step.demand.first_choice()
@@ -27,14 +27,16 @@ def dry_run(plan: Plan, folder: Path) -> Results:
     return results
 
 
-def _files(place: Place, run: Run, nodes: tuple[str, ...], folder: Path) -> dict[str, str]:
+def _files(place: Place, run: Iteration, nodes: tuple[str, ...], folder: Path) -> dict[str, str]:
     files = batch.programs(run)
     if place.scheduler == "slurm":
         return files | batch.batch_files(place, run, nodes)
     roots = {n: f"{place.run_path(n, 'RUN')}/work" if place.inventory else folder for n in nodes}
     for part in run.step.parts:
-        seats = [Seat(n, normpath(f"{roots[n]}/{run.folder}/{part.folder}")) for n in nodes]
-        for rank, scripts in enumerate(scripts_for(place, part, seats, _ANY_PORT)):
+        node_folders = [
+            NodeFolder(n, normpath(f"{roots[n]}/{run.folder}/{part.folder}")) for n in nodes
+        ]
+        for rank, scripts in enumerate(scripts_for(place, part, node_folders, _ANY_PORT)):
             for name, text in scripts.texts.items():
                 files[f"{part.folder}/{named_for_rank(name, rank)}"] = text
     return files

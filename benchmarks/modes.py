@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from gpufleet.benchmarks.builtin import built_in
-from gpufleet.benchmarks.conductor import Conductor
+from gpufleet.benchmarks.executor import Executor
 from gpufleet.benchmarks.install import installer
 from gpufleet.benchmarks.install.wants import Wants
 from gpufleet.benchmarks.place import Place
-from gpufleet.benchmarks.plan import Plan, make_plan
+from gpufleet.benchmarks.plan import ScenarioPlan, make_plan
 from gpufleet.benchmarks.reports import write_reports
 from gpufleet.benchmarks.results import Results
 from gpufleet.benchmarks.runners.base import Runner
@@ -22,7 +22,7 @@ from gpufleet.benchmarks.runners.slurm import SlurmRunner
 from gpufleet.benchmarks.runners.tmux import TmuxRunner
 from gpufleet.benchmarks.scenario import Scenario
 from gpufleet.benchmarks.schemas.system import System
-from gpufleet.benchmarks.sites import Site
+from gpufleet.benchmarks.sites import ConnectedPlace
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import each
 from gpufleet.progress import log
@@ -39,11 +39,11 @@ def run_on_fleet(
 ) -> Results:
     """The nodes are node-0, node-1 and so on. Tests that need the same one take turns."""
     place = Place(System(name=stack.name, scheduler="gpufleet"), access.inventory)
-    site, plan = Site(place, stack, access), make_plan(scenario, place)
+    site, plan = ConnectedPlace(place, stack, access), make_plan(scenario, place)
     return run(site, made_ready(site, plan, cancel), folder, cancel)
 
 
-def made_ready(site: Site, plan: Plan, cancel: threading.Event) -> Plan:
+def made_ready(site: ConnectedPlace, plan: ScenarioPlan, cancel: threading.Event) -> ScenarioPlan:
     """Installs what is missing. On Slurm, the groups then offer only nodes that are up."""
     installer.install(site, Wants.of(plan.parts(), site.place), cancel)
     if site.place.scheduler != "slurm":
@@ -51,16 +51,16 @@ def made_ready(site: Site, plan: Plan, cancel: threading.Event) -> Plan:
     return make_plan(plan.scenario, replace(site.place, usable=_usable_nodes(site)))
 
 
-def run(site: Site, plan: Plan, folder: Path, cancel: threading.Event) -> Results:
+def run(site: ConnectedPlace, plan: ScenarioPlan, folder: Path, cancel: threading.Event) -> Results:
     folder.mkdir(parents=True, exist_ok=True)
     with _runner(site, folder.absolute(), cancel) as runner:
-        results = Conductor(plan, runner, folder).conduct(cancel)
+        results = Executor(plan, runner, folder).execute(cancel)
         results.write(folder)
     write_reports(results, folder)
     return results
 
 
-def built_in_for(site: Site) -> Scenario:
+def built_in_for(site: ConnectedPlace) -> Scenario:
     """On the user's own machines, without the tests that would need something installed."""
     place, whole = site.place, built_in(site.place)
     if installer.is_rented(site):
@@ -77,7 +77,7 @@ def built_in_for(site: Site) -> Scenario:
 
 
 @contextmanager
-def _runner(site: Site, folder: Path, cancel: threading.Event) -> Iterator[Runner]:
+def _runner(site: ConnectedPlace, folder: Path, cancel: threading.Event) -> Iterator[Runner]:
     place, id_ = site.place, os.urandom(6).hex()
     is_slurm, links = place.scheduler == "slurm", dict[str, Link]()
 
@@ -93,7 +93,7 @@ def _runner(site: Site, folder: Path, cancel: threading.Event) -> Iterator[Runne
         each(Link.close, links.values())
 
 
-def _usable_nodes(site: Site) -> tuple[str, ...]:
+def _usable_nodes(site: ConnectedPlace) -> tuple[str, ...]:
     done = site.connection(site.names[0]).run(f"{site.place.shell} 'sinfo -h -a -N -o \"%N %t\"'")
     if done.exit_code:
         raise GpufleetError(f"Slurm does not answer: {last_line(done.stderr)}")

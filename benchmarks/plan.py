@@ -11,7 +11,7 @@ from typing import Literal
 from gpufleet.benchmarks import dependencies, sweep
 from gpufleet.benchmarks.demand import Demand, demand_of
 from gpufleet.benchmarks.place import Place
-from gpufleet.benchmarks.results import Outcome, Results
+from gpufleet.benchmarks.results import IterationResult, Results
 from gpufleet.benchmarks.scenario import MAX_RUNS, Entry, Repository, Scenario
 from gpufleet.benchmarks.workloads import workload_named
 from gpufleet.benchmarks.workloads.base import Command, Needs, Setting
@@ -44,7 +44,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Run:
+class Iteration:
     """One iteration of one step: what is given nodes, and has an outcome."""
 
     entry: Entry
@@ -61,9 +61,9 @@ class Run:
         """Sleeping disturbs no measurement, so it neither waits for nodes nor holds them."""
         return any(part.entry.test.workload != "Sleep" for part in self.step.parts)
 
-    def planned(self) -> Outcome:
+    def planned(self) -> IterationResult:
         entry = self.entry
-        return Outcome(
+        return IterationResult(
             id=entry.id,
             test=entry.test.name,
             workload=entry.test.workload,
@@ -79,18 +79,18 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScenarioPlan:
     scenario: Scenario
     place: Place
     steps: dict[str, tuple[Step, ...]]
     """By the entry's id."""
 
-    def runs(self, entry: Entry) -> Iterator[Run]:
+    def runs(self, entry: Entry) -> Iterator[Iteration]:
         for iteration in range(entry.iterations) if entry.iterations else count():
             for step in self.steps[entry.id]:
-                yield Run(entry, iteration, step)
+                yield Iteration(entry, iteration, step)
 
-    def foreseen(self) -> Iterator[Run]:
+    def foreseen(self) -> Iterator[Iteration]:
         """Of an entry that repeats until it is killed, the first iteration."""
         for entry in self.scenario.entries:
             yield from self.runs(entry if entry.iterations else replace(entry, iterations=1))
@@ -98,7 +98,7 @@ class Plan:
     def parts(self) -> Iterator[Part]:
         return (part for steps in self.steps.values() for step in steps for part in step.parts)
 
-    def results(self, outcomes: Sequence[Outcome], started: float, ended: float) -> Results:
+    def results(self, outcomes: Sequence[IterationResult], started: float, ended: float) -> Results:
         return Results(
             scenario=self.scenario.name,
             system=self.place.system.name,
@@ -109,7 +109,7 @@ class Plan:
         )
 
 
-def make_plan(scenario: Scenario, place: Place) -> Plan:
+def make_plan(scenario: Scenario, place: Place) -> ScenarioPlan:
     problems, steps, room = dependencies.problems(scenario.entries), {}, MAX_RUNS
     for entry in scenario.entries:
         if (room := room - sweep.size(entry) * (entry.iterations or 1)) < 0:
@@ -124,7 +124,7 @@ def make_plan(scenario: Scenario, place: Place) -> Plan:
             problems.append(str(error))
     if problems:
         raise BadInput("\n".join(list(dict.fromkeys(problems))[:_MAX_COMPLAINTS]))
-    return Plan(scenario, place, steps)
+    return ScenarioPlan(scenario, place, steps)
 
 
 def folder_name(name: str) -> str:

@@ -4,14 +4,14 @@ from functools import partial
 from pathlib import Path
 
 from gpufleet.benchmarks import verdicts
-from gpufleet.benchmarks.plan import Part, Plan, Run
-from gpufleet.benchmarks.results import RESULTS_FILE, Outcome, Results
+from gpufleet.benchmarks.plan import Iteration, Part, ScenarioPlan
+from gpufleet.benchmarks.results import RESULTS_FILE, IterationResult, Results
 from gpufleet.benchmarks.scripts.batch import EXIT_CODE
 from gpufleet.benchmarks.verdicts import Exit, Verdict
 from gpufleet.errors import BadInput
 
 
-def regrade(plan: Plan, folder: Path) -> Results:
+def regrade(plan: ScenarioPlan, folder: Path) -> Results:
     """Weights and ideals are the scenario's. What did not pass when it ran stays as it was."""
     before = Results.read(folder) if (folder / RESULTS_FILE).exists() else None
     known = {outcome.folder: outcome for outcome in before.outcomes} if before else {}
@@ -29,7 +29,7 @@ def regrade(plan: Plan, folder: Path) -> Results:
     return plan.results(outcomes, at := folder.stat().st_mtime, at)
 
 
-def _outcome(run: Run, before: Outcome | None, folder: Path) -> Outcome:
+def _outcome(run: Iteration, before: IterationResult | None, folder: Path) -> IterationResult:
     planned = run.planned()
     before = before or planned
     nodes = before.nodes or tuple(f"rank {rank}" for rank in range(run.step.demand.count))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gpufleet.benchmarks.builtin import built_in
 from gpufleet.benchmarks.place import Place
-from gpufleet.benchmarks.plan import Part, Plan, folder_name, make_plan
+from gpufleet.benchmarks.plan import Part, ScenarioPlan, folder_name, make_plan
 from gpufleet.benchmarks.scenario import Entry, Scenario
 from gpufleet.benchmarks.schemas.library import Library, load_scenario
 from gpufleet.benchmarks.schemas.system import System, load_system
@@ -59,7 +59,7 @@ class Request:
 
         return Place(system, live_inventory(self.fleet))
 
-    def plan(self) -> Plan:
+    def plan(self) -> ScenarioPlan:
         if not self.test_scenario:
             return make_plan(built_in(self.place), self.place)
         folders = self.tests_dir, self.test_templates_dir, self.hook_dir

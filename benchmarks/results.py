@@ -41,7 +41,7 @@ class Measurement(_Stored):
     """Further figures, with the unit in the name, as in "median_ms"."""
 
 
-class Outcome(_Stored):
+class IterationResult(_Stored):
     """One iteration of one step of a scenario's entry."""
 
     id: str
@@ -85,7 +85,7 @@ class Results(_Stored):
     rental: Rental | None = None
     started: float
     ended: float
-    outcomes: tuple[Outcome, ...]
+    outcomes: tuple[IterationResult, ...]
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / RESULTS_FILE, self.model_dump_json(indent=1).encode())

@@ -7,32 +7,32 @@ from typing import NamedTuple
 
 from gpufleet.benchmarks.demand import Demand
 from gpufleet.benchmarks.dependencies import parties
-from gpufleet.benchmarks.plan import Plan, Run
+from gpufleet.benchmarks.plan import Iteration, ScenarioPlan
 from gpufleet.benchmarks.scenario import Entry
 
 
 class Start(NamedTuple):
-    run: Run
+    run: Iteration
     nodes: tuple[str, ...]
 
 
 class Kill(NamedTuple):
-    run: Run
+    run: Iteration
     reason: str
 
 
 class Drop(NamedTuple):
     """A run that an `end_post_comp` ended before it began, with any after it."""
 
-    run: Run
+    run: Iteration
     reason: str
 
 
 @dataclass
 class _Progress:
     entry: Entry
-    later: Iterator[Run]
-    run: Run
+    later: Iterator[Iteration]
+    run: Iteration
     """The one that is under way, or next."""
     nodes: tuple[str, ...] | None = None
     """Set while it is under way."""
@@ -42,14 +42,14 @@ class _Progress:
 
 
 class Schedule:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ScenarioPlan) -> None:
         self._plan = plan
         self._all = {}
         for entry in plan.scenario.entries:
             runs = plan.runs(entry)
             self._all[entry.id] = _Progress(entry, runs, next(runs))
         self._open = dict(self._all)
-        self._party = parties(plan.scenario.entries)
+        self._group = parties(plan.scenario.entries)
         self._users: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.stopped_because: str | None = None
         self.next_due: float | None = None
@@ -124,15 +124,15 @@ class Schedule:
         return since is not None and since + delay <= now
 
     def _choose(self, demand: Demand, progress: _Progress) -> tuple[str, ...] | None:
-        """The least used nodes. On a fleet, only those that no other party is using."""
-        party, chosen = self._party[progress.entry.id], dict[str, None]()
+        """The least used nodes. On a fleet, only those that no other probe group is using."""
+        probe_group, chosen = self._group[progress.entry.id], dict[str, None]()
         takes_turns = self._plan.place.scheduler == "fleet" and progress.run.is_busy
         for pick in demand.picks:
             free = [
                 name
                 for name in pick.among
                 if name not in chosen
-                and not (takes_turns and self._users[name].total() > self._users[name][party])
+                and not (takes_turns and self._users[name].total() > self._users[name][probe_group])
             ]
             if len(free) < pick.count:
                 # Groups that overlap can use each other up. With all free, there is a way.
@@ -146,7 +146,7 @@ class Schedule:
     def _count(self, progress: _Progress, change: int) -> None:
         if progress.run.is_busy or self._plan.place.scheduler != "fleet":
             for name in progress.nodes or ():
-                self._users[name][self._party[progress.entry.id]] += change
+                self._users[name][self._group[progress.entry.id]] += change
                 self._users[name] = +self._users[name]
 
     def _close(self, progress: _Progress, at: float) -> None:

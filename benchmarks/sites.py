@@ -14,7 +14,7 @@ from gpufleet.stack.pulumi_cli import Stack
 
 
 @dataclass(frozen=True)
-class Site:
+class ConnectedPlace:
     place: Place
     stack: Stack | None = None
     access: FleetAccess | None = None

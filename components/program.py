@@ -8,9 +8,9 @@ from pydantic import BaseModel, ValidationError
 
 from gpufleet.clouds.base import FAILOVER_HINT
 from gpufleet.clouds.sdks import require_sdks
-from gpufleet.collector import collect_rarely
 from gpufleet.components.base import FleetComponent
 from gpufleet.errors import BadInput, GpufleetError
+from gpufleet.gc_tuning import collect_rarely
 from gpufleet.market.need import Need
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.placement import Placement

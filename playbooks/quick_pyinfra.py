@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from gpufleet.collector import collect_rarely
+from gpufleet.gc_tuning import collect_rarely
 
 
 def command(inventory: str, playbook: Path, *options: str) -> list[str]:

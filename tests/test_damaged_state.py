@@ -13,9 +13,9 @@ from gpufleet.fleet.ownership import tags_of
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.commands import PulumiError
 from gpufleet.stack.locks import Locked
-from gpufleet.stack.mending import StateLost
 from gpufleet.stack.pulumi_cli import Stack, list_stacks
 from gpufleet.stack.state import parse_state
+from gpufleet.stack.state_repair import StateLost
 from tests.support.workspace import Workspace
 
 pytestmark = pytest.mark.slow

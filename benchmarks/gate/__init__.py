@@ -10,7 +10,7 @@ from pathlib import Path
 from gpufleet.benchmarks import sweep
 from gpufleet.benchmarks.gate.verdict import Group, Reading, pairs, single_out
 from gpufleet.benchmarks.modes import run_on_fleet
-from gpufleet.benchmarks.results import Outcome
+from gpufleet.benchmarks.results import IterationResult
 from gpufleet.benchmarks.scenario import Entry, Scenario, Test
 from gpufleet.benchmarks.schemas.library import load_scenario
 from gpufleet.benchmarks.workloads import workload_named
@@ -106,7 +106,7 @@ def _pinned(entry: Entry, group: Group, turn: int) -> Entry:
     )
 
 
-def _reading(group: Group, outcome: Outcome) -> Reading:
+def _reading(group: Group, outcome: IterationResult) -> Reading:
     if outcome.status != "passed":
         return Reading(group, failure=outcome.reason or outcome.status)
     measured = outcome.measurement

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpufleet.agent import layout
 from gpufleet.agent.clusters.standing import FOLDER as ENGINES
 from gpufleet.benchmarks.install.wants import Wants
-from gpufleet.benchmarks.sites import Site
+from gpufleet.benchmarks.sites import ConnectedPlace
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.deploy import deploy, refuse_an_engine_that_cannot_work
 from gpufleet.home import home
@@ -28,11 +28,11 @@ class InstallFailed(GpufleetError):
     """The message ends with what was said."""
 
 
-def is_rented(site: Site) -> bool:
+def is_rented(site: ConnectedPlace) -> bool:
     return bool(site.place.inventory and site.place.inventory.cloud in RENTED)
 
 
-def prepare(site: Site, cancel: threading.Event) -> None:
+def prepare(site: ConnectedPlace, cancel: threading.Event) -> None:
     """Deploys to rented nodes that have had no deploy, or lack the Slurm that is asked for."""
     fleet, engine = site.place.inventory, "slurm" if site.place.scheduler == "slurm" else None
     if fleet:
@@ -45,7 +45,7 @@ def prepare(site: Site, cancel: threading.Event) -> None:
             deploy(site.stack, cancel=cancel, standing=engine)
 
 
-def lacking(site: Site, wants: Wants) -> Wants:
+def lacking(site: ConnectedPlace, wants: Wants) -> Wants:
     """On any machine."""
 
     def ask(name: str) -> list[str]:
@@ -61,7 +61,7 @@ def lacking(site: Site, wants: Wants) -> Wants:
     )
 
 
-def install(site: Site, wants: Wants, cancel: threading.Event) -> list[str]:
+def install(site: ConnectedPlace, wants: Wants, cancel: threading.Event) -> list[str]:
     """The names of what it added."""
     prepare(site, cancel)
     missing = lacking(site, wants)
@@ -78,12 +78,14 @@ def install(site: Site, wants: Wants, cancel: threading.Event) -> list[str]:
     return missing.names
 
 
-def uninstall(site: Site, wants: Wants, cancel: threading.Event) -> None:
+def uninstall(site: ConnectedPlace, wants: Wants, cancel: threading.Event) -> None:
     with step("Uninstalling"):
         _run_playbook(site, wants, cancel, remove=True)
 
 
-def _run_playbook(site: Site, wants: Wants, cancel: threading.Event, *, remove: bool) -> None:
+def _run_playbook(
+    site: ConnectedPlace, wants: Wants, cancel: threading.Event, *, remove: bool
+) -> None:
     place, inventory, environment = site.place, "@local", dict(os.environ)
     paths = {0: place.install_path()}
     if site.stack and not place.is_this_machine:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pyinfra import host
 from pyinfra.api import FactBase, StringCommand, operation
 
-from gpufleet.agent.environment import MAKE_LAYER
+from gpufleet.agent.job.environment import MAKE_LAYER
 from gpufleet.benchmarks.install.wants import Wants
 from gpufleet.benchmarks.place import IMAGES_FOLDER, PYTHON_FOLDER, shell_path
 from gpufleet.benchmarks.scripts import containers

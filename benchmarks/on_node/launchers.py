@@ -33,9 +33,9 @@ class Tmux(Launcher):
     """Each launch has a server, which ends with it. A socket's path must be short, so relative."""
 
     def start(self, key: str, folder: Path, script: str) -> None:
-        keeper = [sys.executable, "-ES", "-m", f"{__package__}.keeper", key]
+        runner = [sys.executable, "-ES", "-m", f"{__package__}.runner", key]
         session = ["tmux", "-f", os.devnull, "-S", f"./{key}.sock", "new-session", "-d"]
-        _call(in_tmux(session, keeper))
+        _call(in_tmux(session, runner))
 
     def stop(self, key: str) -> None:
         marks.leave(key, "stop")

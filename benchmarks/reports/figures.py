@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from gpufleet.benchmarks.reports.grades import entry_grades, overall_grade
-from gpufleet.benchmarks.results import Outcome, Results
+from gpufleet.benchmarks.results import IterationResult, Results
 from gpufleet.progress import dollars
 
 
@@ -12,14 +12,14 @@ class Case(NamedTuple):
     """A test with one set of arguments, and its iterations."""
 
     name: str
-    outcomes: list[Outcome]
+    outcomes: list[IterationResult]
 
     @property
     def passed(self) -> bool:
         return all(outcome.status == "passed" for outcome in self.outcomes)
 
     @property
-    def measured(self) -> list[Outcome]:
+    def measured(self) -> list[IterationResult]:
         return [outcome for outcome in self.outcomes if outcome.measurement]
 
     @property
@@ -54,7 +54,7 @@ def cases(results: Results) -> list[Case]:
     return list(found.values())
 
 
-def case_name(outcome: Outcome) -> str:
+def case_name(outcome: IterationResult) -> str:
     varied = ", ".join(f"{name}={value}" for name, value in outcome.parameters.items())
     return f"{outcome.id} ({varied})" if varied else outcome.id
 
@@ -85,6 +85,6 @@ def amount(value: float | None, unit: str = "") -> str:
     return (f"{value:,.0f} {unit}" if abs(value) >= 1000 else f"{value:.4g} {unit}").strip()
 
 
-def measured_text(outcome: Outcome) -> str:
+def measured_text(outcome: IterationResult) -> str:
     measured = outcome.measurement
     return amount(measured.value, measured.unit) if measured else "-"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
-from gpufleet.benchmarks.results import Outcome, Results
+from gpufleet.benchmarks.results import IterationResult, Results
 
 
 class EntryGrade(NamedTuple):
@@ -14,7 +14,7 @@ class EntryGrade(NamedTuple):
     """Over its iterations and steps. One that failed or was skipped counts as 0."""
 
 
-def grade_of(outcome: Outcome) -> float | None:
+def grade_of(outcome: IterationResult) -> float | None:
     """Only a test that passed has one. With no ideal to reach, passing is all that is asked."""
     if outcome.status != "passed":
         return None
@@ -40,8 +40,8 @@ def overall_grade(results: Results) -> float | None:
     return sum(entry.mean * entry.weight for entry in entries) / weights if weights else 0.0
 
 
-def _by_entry(outcomes: Iterable[Outcome]) -> dict[str, list[Outcome]]:
-    grouped: dict[str, list[Outcome]] = {}
+def _by_entry(outcomes: Iterable[IterationResult]) -> dict[str, list[IterationResult]]:
+    grouped: dict[str, list[IterationResult]] = {}
     for outcome in outcomes:
         grouped.setdefault(outcome.id, []).append(outcome)
     return grouped

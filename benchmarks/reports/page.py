@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpufleet.benchmarks.reports import figures
 from gpufleet.benchmarks.reports.figures import Case
 from gpufleet.benchmarks.reports.grades import grade_of
-from gpufleet.benchmarks.results import Outcome, Point, Results
+from gpufleet.benchmarks.results import IterationResult, Point, Results
 from gpufleet.benchmarks.scripts.on_nodes import named_for_rank
 from gpufleet.progress import duration
 from gpufleet.report.page import render
@@ -49,7 +49,7 @@ def page(results: Results, folder: Path) -> bytes:
     )
 
 
-def _curve(outcome: Outcome) -> list[Point]:
+def _curve(outcome: IterationResult) -> list[Point]:
     points = outcome.measurement.curve if outcome.measurement else ()
     return [point for point in points if point.size_bytes > 0]
 
@@ -111,7 +111,7 @@ def _cells(node: str, cases: list[Case]) -> Iterator[NodeCell]:
         yield NodeCell(f"{figures.amount(values[node], case.unit)} ({share:.0%})", share < _LAGGING)
 
 
-def _last_words(run: Path, outcome: Outcome) -> Iterator[tuple[str, str]]:
+def _last_words(run: Path, outcome: IterationResult) -> Iterator[tuple[str, str]]:
     """The first node's, and those of the nodes that the reason names."""
     named = re.findall(r"\w[\w-]*", outcome.reason)
     ranks = [0, *(rank for rank, node in enumerate(outcome.nodes) if rank and node in named)]

@@ -1,4 +1,4 @@
-"""What the conductor and a runner share."""
+"""What the executor and a runner share."""
 
 import base64
 import itertools
@@ -9,19 +9,19 @@ from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
 
 from gpufleet.benchmarks.place import Place
-from gpufleet.benchmarks.plan import Run
+from gpufleet.benchmarks.plan import Iteration
 from gpufleet.benchmarks.runners.link import Link, News
 from gpufleet.benchmarks.scripts.on_nodes import named_for_rank
 from gpufleet.benchmarks.verdicts import Verdict
 
 
 @dataclass
-class Performance:
+class Execution:
     """A run that is under way. One thread performs it, and any may kill it."""
 
-    run: Run
+    run: Iteration
     nodes: tuple[str, ...]
-    on_start: Callable[["Performance"], None]
+    on_start: Callable[["Execution"], None]
     started: float | None = None
     ended: float | None = None
     killed_because: str | None = None
@@ -43,12 +43,12 @@ class Runner(ABC):
         self._keys = itertools.count()
 
     @abstractmethod
-    def perform(self, performance: Performance) -> Verdict:
+    def perform(self, execution: Execution) -> Verdict:
         """Returns when the run has ended, and its files are in the output folder."""
 
     def _launch(
         self,
-        performance: Performance,
+        execution: Execution,
         link: Link,
         folder: str,
         *,
@@ -67,7 +67,7 @@ class Runner(ABC):
             "time_limit": time_limit,
             "returns_files": bool(self._place.inventory),
         }
-        link.launch(request, performance.inbox.put)
+        link.launch(request, execution.inbox.put)
         return key
 
     def _work_folder(self, folder: str) -> str:

@@ -5,50 +5,50 @@ from functools import partial
 from gpufleet.benchmarks import verdicts
 from gpufleet.benchmarks.on_node import marks
 from gpufleet.benchmarks.plan import Part
-from gpufleet.benchmarks.runners.base import Performance, Runner, lacks_output
+from gpufleet.benchmarks.runners.base import Execution, Runner, lacks_output
 from gpufleet.benchmarks.runners.link import News
 from gpufleet.benchmarks.scripts import batch
 from gpufleet.benchmarks.verdicts import Exit, Verdict
 
 
 class SlurmRunner(Runner):
-    def perform(self, performance: Performance) -> Verdict:
-        run, [link] = performance.run, self._links.values()
+    def perform(self, execution: Execution) -> Verdict:
+        run, [link] = execution.run, self._links.values()
         key = self._launch(
-            performance,
+            execution,
             link,
             run.folder,
             script=batch.SCRIPT,
-            scripts=batch.batch_files(self._place, run, performance.nodes),
+            scripts=batch.batch_files(self._place, run, execution.nodes),
             files=batch.programs(run),
         )
-        while not ((news := performance.inbox.get()) and news.has_ended):
+        while not ((news := execution.inbox.get()) and news.has_ended):
             if news:
-                performance.nodes = tuple(news.text.split(","))
-                performance.has_started(news.at)
+                execution.nodes = tuple(news.text.split(","))
+                execution.has_started(news.at)
             else:
                 link.stop(key)
-        performance.ended = news.at
+        execution.ended = news.at
         self._save(news, run.folder)
         if lacks_output(news):
             return Verdict("failed", verdicts.TOO_MUCH_OUTPUT)
-        if performance.started is None and not performance.killed_because:
+        if execution.started is None and not execution.killed_because:
             return Verdict("failed", f"Slurm {news.cause}")
-        return verdicts.with_hooks(run.step.parts, partial(self._judge, performance, news))
+        return verdicts.with_hooks(run.step.parts, partial(self._judge, execution, news))
 
-    def _judge(self, performance: Performance, news: News, part: Part) -> Verdict:
-        run_folder = self._folder / performance.run.folder
+    def _judge(self, execution: Execution, news: News, part: Part) -> Verdict:
+        run_folder = self._folder / execution.run.folder
         folder = run_folder / part.folder
         code = verdicts.text_of(folder / batch.EXIT_CODE).strip()
         if code == "0":
-            return verdicts.judge(part, performance.nodes, folder)
-        if performance.killed_because:
-            return Verdict("killed", performance.killed_because)
+            return verdicts.judge(part, execution.nodes, folder)
+        if execution.killed_because:
+            return Verdict("killed", execution.killed_because)
         log = verdicts.text_of(run_folder / batch.LOG)
         if part.entry.time_limit and (code == str(batch.TIMED_OUT) or "DUE TO TIME LIMIT" in log):
             return verdicts.overdue(part)
         if code.isdecimal():
-            return verdicts.judge(part, performance.nodes, folder, Exit(None, int(code)))
+            return verdicts.judge(part, execution.nodes, folder, Exit(None, int(code)))
         how = news.cause if news.cause not in ("", marks.STOPPED) else "ended the job"
         last = log.strip().rpartition("\n")[2]
         return Verdict("failed", f"Slurm {how}" + f": {last}" * bool(last))

@@ -12,10 +12,10 @@ from gpufleet.benchmarks.schemas.scenario import (
     ScenarioFile,
     entries_in,
 )
-from gpufleet.benchmarks.schemas.shelf import Shelf
 from gpufleet.benchmarks.schemas.template import Template, template_in
 from gpufleet.benchmarks.schemas.test import TestFile
 from gpufleet.benchmarks.schemas.toml import read_toml
+from gpufleet.benchmarks.schemas.toml_index import TomlIndex
 from gpufleet.errors import BadInput
 from gpufleet.spec.document import Document, KeyPath
 from gpufleet.spec.validation import validate
@@ -25,9 +25,9 @@ class Library:
     def __init__(
         self, tests: Path | None = None, templates: Path | None = None, hooks: Path | None = None
     ) -> None:
-        self.tests = Shelf(tests, "test", "--tests-dir")
-        self._templates = Shelf(templates, "template", "--test-templates-dir")
-        self._hooks = Shelf(hooks, "hook", "--hook-dir")
+        self.tests = TomlIndex(tests, "test", "--tests-dir")
+        self._templates = TomlIndex(templates, "template", "--test-templates-dir")
+        self._hooks = TomlIndex(hooks, "hook", "--hook-dir")
         self._hook_tests = hooks and hooks / "test"
         self._files: dict[str, TestFile] = {}
         self._parsed: dict[str, Template] = {}

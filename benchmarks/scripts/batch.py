@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from posixpath import normpath
 
 from gpufleet.benchmarks.place import Place
-from gpufleet.benchmarks.plan import Part, Run, folder_name
+from gpufleet.benchmarks.plan import Iteration, Part, folder_name
 from gpufleet.benchmarks.scripts import containers
 from gpufleet.benchmarks.scripts.environment import as_script, exports, surroundings
 
@@ -31,7 +31,7 @@ _OWN_OUTPUT = (
 )
 
 
-def batch_files(place: Place, run: Run, nodes: Sequence[str]) -> dict[str, str]:
+def batch_files(place: Place, run: Iteration, nodes: Sequence[str]) -> dict[str, str]:
     """By their paths in the run's folder. With no `nodes`, Slurm chooses."""
     lines = [*(f"#SBATCH {flag}" for flag in _directives(place, run, nodes)), _OPENING]
     files = {}
@@ -53,7 +53,7 @@ def batch_files(place: Place, run: Run, nodes: Sequence[str]) -> dict[str, str]:
     return {SCRIPT: as_script([*lines, "exit $result"]), **files}
 
 
-def programs(run: Run) -> dict[str, str]:
+def programs(run: Iteration) -> dict[str, str]:
     parts = run.step.parts
     return {
         normpath(f"{part.folder}/{name}"): text
@@ -62,7 +62,7 @@ def programs(run: Run) -> dict[str, str]:
     }
 
 
-def _directives(place: Place, run: Run, nodes: Sequence[str]) -> Iterator[str]:
+def _directives(place: Place, run: Iteration, nodes: Sequence[str]) -> Iterator[str]:
     system, demand, parts = place.system, run.step.demand, run.step.parts
     limits = [part.entry.time_limit or 0 for part in parts]
     # A fleet's own Slurm has no GPU to spare for a test that only waits.

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
+from gpufleet.agent.job.library_path import DROP_CUDA_TOOLKIT
 from gpufleet.benchmarks.place import PYTHON_FOLDER, Place, shell_path
 from gpufleet.benchmarks.plan import Part
 from gpufleet.engines import network

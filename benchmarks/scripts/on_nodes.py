@@ -15,7 +15,7 @@ from gpufleet.spec.terms import RENTED
 _RUN, _MPIRUN = "run.sh", "mpirun.sh"
 
 
-class Seat(NamedTuple):
+class NodeFolder(NamedTuple):
     node: str
     folder: str
     """The part's, on that node."""
@@ -27,15 +27,17 @@ class NodeScripts(NamedTuple):
     """None on a node where mpirun does the starting."""
 
 
-def scripts_for(place: Place, part: Part, seats: Sequence[Seat], port: int) -> list[NodeScripts]:
+def scripts_for(
+    place: Place, part: Part, node_folders: Sequence[NodeFolder], port: int
+) -> list[NodeScripts]:
     """By rank. With `first`, there is only one."""
-    addresses = [place.address(seat.node) for seat in seats]
+    addresses = [place.address(node_folder.node) for node_folder in node_folders]
 
     def run(rank: int) -> dict[str, str]:
-        install_path = place.install_path(place.nodes.get(seats[rank].node))
+        install_path = place.install_path(place.nodes.get(node_folders[rank].node))
         ours = {
             "GPUFLEET_RANK": str(rank),
-            "GPUFLEET_NODES": str(len(seats)),
+            "GPUFLEET_NODES": str(len(node_folders)),
             "GPUFLEET_HOSTS": ",".join(addresses),
             "MASTER_ADDR": addresses[0],
             "MASTER_PORT": str(port),
@@ -46,10 +48,10 @@ def scripts_for(place: Place, part: Part, seats: Sequence[Seat], port: int) -> l
         return {_RUN: as_script([*before, *work])}
 
     if part.command.launch == "mpi":
-        launcher = {_MPIRUN: as_script(_mpirun(place, part, seats, addresses))}
-        others = [NodeScripts(run(rank), None) for rank in range(1, len(seats))]
+        launcher = {_MPIRUN: as_script(_mpirun(place, part, node_folders, addresses))}
+        others = [NodeScripts(run(rank), None) for rank in range(1, len(node_folders))]
         return [NodeScripts(run(0) | launcher, _MPIRUN), *others]
-    ranks = range(len(seats) if part.command.launch == "each" else 1)
+    ranks = range(len(node_folders) if part.command.launch == "each" else 1)
     return [NodeScripts(run(rank), _RUN) for rank in ranks]
 
 
@@ -59,7 +61,9 @@ def named_for_rank(name: str, rank: int) -> str:
     return str(path.with_name(f"{path.stem}.{rank}{path.suffix}")) if rank else name
 
 
-def _mpirun(place: Place, part: Part, seats: Sequence[Seat], addresses: list[str]) -> list[str]:
+def _mpirun(
+    place: Place, part: Part, node_folders: Sequence[NodeFolder], addresses: list[str]
+) -> list[str]:
     """Each node's ranks run that node's own script, in its own folder."""
     ranks = part.command.ranks_per_node or place.gpus_per_node or 1
     interfaces = {}
@@ -67,8 +71,8 @@ def _mpirun(place: Place, part: Part, seats: Sequence[Seat], addresses: list[str
         settings = mpi.parameters("", addresses).items()
         interfaces = {f"OMPI_MCA_{k}": v for k, v in settings if k.endswith("_if_include")}
     groups = []
-    for seat, address in zip(seats, addresses, strict=True):
-        there = shlex.quote(f"cd {shell_path(seat.folder)} && exec bash {_RUN}")
+    for node_folder, address in zip(node_folders, addresses, strict=True):
+        there = shlex.quote(f"cd {shell_path(node_folder.folder)} && exec bash {_RUN}")
         host = "" if place.is_this_machine else f"--host {shlex.quote(address)}:{ranks} "
         groups.append(f"{host}-n {ranks} {place.shell} {there}")
     start = "exec mpirun --allow-run-as-root --oversubscribe --bind-to none"

@@ -12,10 +12,10 @@ from gpufleet.agent import layout
 from gpufleet.agent.ports import free_ports
 from gpufleet.checkpoint import Repository
 from gpufleet.clouds import local
-from gpufleet.control.agent_client import clients_for
-from gpufleet.control.attempt import AttemptDriver
+from gpufleet.control.attempt.client import clients_for
+from gpufleet.control.attempt.monitor import AttemptDriver
+from gpufleet.control.attempt.resuming import hand_over
 from gpufleet.control.code_copy import CodeCopy
-from gpufleet.control.resuming import hand_over
 from gpufleet.control.state import replay
 from gpufleet.parallel import in_background
 from gpufleet.records import events

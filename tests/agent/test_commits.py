@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.agent.agreement import MOST_WAITING, Holding, Key, displaced, plan
+from gpufleet.agent.checkpointing.agreement import MOST_WAITING, Holding, Key, displaced, plan
 from tests.support.workspace import wait_until
 
 slow = pytest.mark.slow

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpufleet.agent.runtimes import Runtime, is_rootless, login_file, our_user, run_options
+from gpufleet.agent.job.runtimes import Runtime, is_rootless, login_file, our_user, run_options
 from gpufleet.spec.job import Job
 from tests.support import awkward
 from tests.support.registry import private_registry

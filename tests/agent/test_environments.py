@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from gpufleet.agent import variables
-from gpufleet.agent.environment import node_environment, with_job_python
+from gpufleet.agent.job import variables
+from gpufleet.agent.job.environment import node_environment, with_job_python
 from gpufleet.agent.layout import JobFolder
 from tests.agent.standing_node import node
 from tests.agent.test_containers import IMAGE, tiny_image

@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 
-from gpufleet.agent import keepsakes, log_file
+from gpufleet.agent import artifacts
+from gpufleet.agent.job import log_file
 from gpufleet.agent.layout import is_locked
-from gpufleet.control.collect import collect, from_the_store
+from gpufleet.control.attempt.collect import collect, from_the_store
 from tests.support.workspace import wait_until
 
 slow = pytest.mark.slow
@@ -97,7 +98,7 @@ def test_a_reader_that_keeps_up_misses_nothing(tmp_path, monkeypatch):
 
 @slow
 def test_outputs_that_are_larger_than_the_free_disk_reach_the_store(nodes, small_disk, tmp_path):
-    size = keepsakes.PIECE_BYTES + 12345
+    size = artifacts.PIECE_BYTES + 12345
     script = f"head -c {size} /dev/urandom > large; cp large $FLAGS"
     nodes.submit(script, nodes=1, outputs=["large"], limits={"unattended": "1s"})
     small_disk()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.agent.inputs import UNKNOWN
+from gpufleet.agent.job.inputs import UNKNOWN
 from gpufleet.agent.layout import INPUTS
 from gpufleet.control import input_versions
 from gpufleet.control.input_versions import changed_inputs, version_at, versions_of

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.agent.commits import Committer
+from gpufleet.agent.checkpointing.commits import Committer
 from gpufleet.agent.layout import is_locked
 from gpufleet.agent.messages import serve
 from gpufleet.clouds.local import destroy_folder
-from gpufleet.control.assignments import assignment_for
-from gpufleet.control.collect import collect
+from gpufleet.control.attempt.assignments import assignment_for
+from gpufleet.control.attempt.collect import collect
 from tests.support.recovery import freeze, processes_of
 from tests.support.workspace import wait_until
 
@@ -136,7 +136,7 @@ def test_a_finished_job_that_nobody_collects_is_saved_to_the_store(nodes, tmp_pa
     assert nodes.record.store.read(nodes.record.log_key(1, 0)) == b"the end\n"
 
 
-def test_a_node_that_cannot_be_heard_is_not_hung_while_its_pulse_reaches_the_store(nodes):
+def test_a_node_that_cannot_be_heard_is_not_hung_while_its_heartbeat_reaches_the_store(nodes):
     waiting(nodes, "await never", count=1, limits={"hung_after": "12s"})
     [line] = [p for p in processes_of(nodes.homes[0]) if p.info["cmdline"][-1:] == ["watch"]]
     client = nodes.client(0)
@@ -177,7 +177,7 @@ def test_a_job_that_ends_near_its_limit_is_saved_before_its_node_ends(nodes, mon
     def on_a_rented_node(run, rank):
         return replace(assignment_for(run, rank), ends_node=True)
 
-    monkeypatch.setattr("gpufleet.control.attempt.assignment_for", on_a_rented_node)
+    monkeypatch.setattr("gpufleet.control.attempt.monitor.assignment_for", on_a_rented_node)
     monkeypatch.setenv("GPUFLEET_END_NODE", "true")
     limits = {"unattended": "2h"}
     nodes.submit("echo done > result", nodes=1, stop_in=3600, outputs=["result"], limits=limits)
@@ -185,4 +185,4 @@ def test_a_job_that_ends_near_its_limit_is_saved_before_its_node_ends(nodes, mon
     nodes.start().finish()
 
     wait_until(lambda: nodes.client(0).stored_state().saved)
-    assert b"done" in nodes.client(0).keepsakes.open_outputs().read()
+    assert b"done" in nodes.client(0).artifacts.open_outputs().read()

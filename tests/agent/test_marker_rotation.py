@@ -6,9 +6,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpufleet.agent import marker_steps
-from gpufleet.agent.marker_rules import Part, Report, decide
-from gpufleet.agent.markers import MarkerWatch
+from gpufleet.agent.checkpointing import marker_steps
+from gpufleet.agent.checkpointing.marker_rules import Part, Report, decide
+from gpufleet.agent.checkpointing.markers import MarkerWatch
 
 
 @pytest.fixture

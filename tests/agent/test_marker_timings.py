@@ -14,10 +14,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.agent import marker_rules, marker_steps
-from gpufleet.agent.marker_pattern import Marker
-from gpufleet.agent.marker_rules import Report
-from gpufleet.agent.marker_steps import StepFiles
+from gpufleet.agent.checkpointing import marker_rules, marker_steps
+from gpufleet.agent.checkpointing.marker_pattern import Marker
+from gpufleet.agent.checkpointing.marker_rules import Report
+from gpufleet.agent.checkpointing.marker_steps import StepFiles
 
 TICK = 0.5
 STEPS = (10, 20, 30, 40)

@@ -3,7 +3,7 @@
 import pytest
 
 from gpufleet.agent import layout
-from gpufleet.control.verdicts import verdict_on
+from gpufleet.control.attempt.verdicts import verdict_on
 from tests.support.recovery import processes_of
 
 pytestmark = pytest.mark.slow

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.agent.agreement import Holding
-from gpufleet.agent.commits import Committer
+from gpufleet.agent.checkpointing.agreement import Holding
+from gpufleet.agent.checkpointing.commits import Committer
 from gpufleet.agent.messages import NoAnswer
-from gpufleet.agent.pacing import pause_after
+from gpufleet.agent.polling import pause_after
 from gpufleet.agent.processes import await_exit
 from gpufleet.parallel import in_background
 from tests.support.workspace import wait_until

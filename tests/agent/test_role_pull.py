@@ -14,8 +14,8 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from gpufleet.agent.repositories import repository_of
-from gpufleet.agent.role_pull import signed_headers
+from gpufleet.agent.job.repositories import repository_of
+from gpufleet.agent.job.role_pull import signed_headers
 from gpufleet.control.images import allow_pull
 from gpufleet.spec.job import Job
 from tests.agent.test_containers import podman, tiny_image

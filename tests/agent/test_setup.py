@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpufleet.agent.opened_files import OpenedFiles
-from gpufleet.agent.setup_record import SetupRecord, reason_to_run
+from gpufleet.agent.job.opened_files import OpenedFiles
+from gpufleet.agent.job.setup_record import SetupRecord, reason_to_run
 from gpufleet.errors import GpufleetError
 from tests.agent.standing_node import node
 from tests.agent.test_containers import IMAGE, tiny_image

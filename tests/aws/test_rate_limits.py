@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpufleet.clouds.aws.adapter import AwsAdapter
-from gpufleet.clouds.aws.scouts import AwsScouts
+from gpufleet.clouds.aws.prober import AwsProber
 from gpufleet.parallel import each
 from gpufleet.spec.inventory import Inventory, Node
 from tests.clouds.aws_support import OFFER
@@ -18,11 +18,11 @@ NO_CAPACITY = "InsufficientInstanceCapacity"
 
 
 @pytest.fixture
-def scouts(cloud, monkeypatch):
+def prober(cloud, monkeypatch):
     cloud.boot_no_nodes()
     for name, value in cloud.outer_env.items():
         monkeypatch.setenv(name, value)
-    return AwsScouts(AwsAdapter(), "probe", {"gpufleet:stack": "probe"})
+    return AwsProber(AwsAdapter(), "probe", {"gpufleet:stack": "probe"})
 
 
 def test_a_large_fleet_leaves_a_full_zone_early_and_launches_in_one_update(workspace, cloud):
@@ -44,20 +44,20 @@ def test_a_large_fleet_leaves_a_full_zone_early_and_launches_in_one_update(works
     assert not nodes.keys() & {urn for node in nodes.values() for urn in node["dependencies"]}
 
 
-def test_probes_that_start_together_are_all_launched_and_removed(scouts, cloud):
-    parties = [scouts.party(OFFER, f"trial-{number}", 1, 600) for number in range(16)]
+def test_probes_that_start_together_are_all_launched_and_removed(prober, cloud):
+    parties = [prober.probe_group(OFFER, f"trial-{number}", 1, 600) for number in range(16)]
 
-    each(lambda party: party.launch(), parties)
+    each(lambda probe_group: probe_group.launch(), parties)
 
     assert len(cloud.machines()) == 16
     cloud.fail("DescribeInstances", "RequestLimitExceeded", times=3)
-    scouts.remove_all([OFFER.region])
+    prober.remove_all([OFFER.region])
     assert cloud.leftovers() == []
 
 
-def test_host_keys_come_from_the_cloud_however_late_and_throttled(scouts, cloud):
+def test_host_keys_come_from_the_cloud_however_late_and_throttled(prober, cloud):
     cloud.set_times(host_keys=3)
-    scouts.party(OFFER, "trial", 8, 600).launch()
+    prober.probe_group(OFFER, "trial", 8, 600).launch()
     cloud.fail("GetConsoleOutput", "Unavailable", times=24)  # more than botocore tries again
     cloud.fail("GetConsoleOutput", "RequestLimitExceeded", times=8)
     nodes = [

@@ -10,7 +10,7 @@ from gpufleet.benchmarks.reports import write_reports
 from gpufleet.benchmarks.reports.comparison import compare, throughput_by_gpu
 from gpufleet.benchmarks.reports.grades import grade_of, overall_grade
 from gpufleet.benchmarks.reports.summary import summary
-from gpufleet.benchmarks.results import Measurement, Outcome, Point, Rental, Results
+from gpufleet.benchmarks.results import IterationResult, Measurement, Point, Rental, Results
 from gpufleet.errors import BadInput
 from tests.support.manual import typed
 from tests.support.workspace import FIXTURES
@@ -24,7 +24,7 @@ def outcome(name="t", value=None, unit="GB/s", curve=(), per_node=None, **fields
         metric="speed", value=value, unit=unit, curve=curve, per_node=per_node or {}
     )
     fields = {"status": "passed", "nodes": ("node-0", "node-1"), "workload": "W"} | fields
-    return Outcome(id=name, test=name, measurement=measured, **fields)
+    return IterationResult(id=name, test=name, measurement=measured, **fields)
 
 
 def results(*outcomes, usd=None, gpu="A100:8", **fields):

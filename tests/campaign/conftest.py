@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from benchmarks.perf.campaign.quick_world import QuickWorld
+from perf.campaign.quick_world import QuickWorld
 
 
 @pytest.fixture

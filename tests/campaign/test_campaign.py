@@ -2,22 +2,22 @@
 
 import pytest
 
-from benchmarks.perf.campaign.bugs import BUGS
-from benchmarks.perf.campaign.chaos_run import ChaosRun
-from benchmarks.perf.campaign.plan import Fault, Plan, plan_of
+from perf.campaign.bugs import BUGS
+from perf.campaign.chaos_run import ChaosRun
+from perf.campaign.plan import Fault, FaultPlan, plan_of
 
 pytestmark = pytest.mark.slow
 
-PREEMPTED = Plan((Fault("preemption"),))
+PREEMPTED = FaultPlan((Fault("preemption"),))
 PLANS_THAT_SHOW = {
     "puts-no-outputs-back": PREEMPTED,
     "resumes-from-the-oldest": PREEMPTED,
-    "lets-any-attempt-commit": Plan((Fault("zombie", length=5), Fault("kill"), Fault("kill"))),
-    "follows-no-link": Plan(),
-    "stores-no-outputs": Plan(finale="deadline", lead=2, is_unattended=True),
+    "lets-any-attempt-commit": FaultPlan((Fault("zombie", length=5), Fault("kill"), Fault("kill"))),
+    "follows-no-link": FaultPlan(),
+    "stores-no-outputs": FaultPlan(finale="deadline", lead=2, is_unattended=True),
     "forgets-what-lost-nodes-cost": PREEMPTED._replace(finale="budget", lead=-0.5),
-    "counts-no-disks": Plan(finale="budget", lead=-1, is_unattended=True),
-    "forgets-the-fleet": Plan(),
+    "counts-no-disks": FaultPlan(finale="budget", lead=-1, is_unattended=True),
+    "forgets-the-fleet": FaultPlan(),
     "never-recovers": PREEMPTED,
 }
 

@@ -4,16 +4,9 @@ import math
 
 import pytest
 
-from benchmarks.perf.campaign.checks import (
-    Aftermath,
-    Arrival,
-    Checkpoints,
-    Ending,
-    Harm,
-    violations,
-)
-from benchmarks.perf.campaign.plan import FINALES, KINDS, SHAPES, plan_of
 from gpufleet.checkpoint.entries import Checkpoint, Takeover
+from perf.campaign.checks import Aftermath, Arrival, Checkpoints, Ending, Harm, violations
+from perf.campaign.plan import FINALES, KINDS, SHAPES, plan_of
 
 
 def commit_by(attempt):

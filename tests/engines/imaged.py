@@ -15,7 +15,7 @@ NODE_CRIU = "/opt/criu/criu"
 NODE_AGENT = "/opt/agent.pyz"
 _CHECK_AND_RUN = """
 import os, sys
-from gpufleet.agent.imaging import incompatibility, main
+from gpufleet.agent.criu import incompatibility, main
 sys.exit(incompatibility(os.environ) or main(sys.argv[1:]))
 """
 # A snapshot, as the real command takes.

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from gpufleet.clouds.local import destroy_folder
-from tests.resiliency.support import packets_with_no_route
+from tests.ray_config.support import packets_with_no_route
 from tests.support.manual import typed
 from tests.support.workspace import REPOSITORY, Workspace, wait_until
 from tests.testcloud.network import Network

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from gpufleet.agent.imaging import incompatibility
-from gpufleet.agent.imaging.image import Image
-from gpufleet.agent.imaging.machine import Machine, difference, instructions_in, this_machine
-from gpufleet.agent.imaging.program import Frozen
-from gpufleet.agent.imaging.relocation import Relocation
-from gpufleet.agent.imaging.work_files import SavedFiles
+from gpufleet.agent.criu import incompatibility
+from gpufleet.agent.criu.image import Image
+from gpufleet.agent.criu.machine import Machine, difference, instructions_in, this_machine
+from gpufleet.agent.criu.program import Frozen
+from gpufleet.agent.criu.relocation import Relocation
+from gpufleet.agent.criu.work_files import SavedFiles
 
 MADE_ON = Machine("x86_64", ["avx2", "avx512f"], ["NVIDIA T4"], "570.86.10", 1000)
 

@@ -6,7 +6,7 @@ from gpufleet.clouds.base import CloudError
 from gpufleet.clouds.gcp.adapter import GcpAdapter
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.control import ROLE_ID, with_holder
-from gpufleet.control.station.building import NewStation
+from gpufleet.control.controller_node.building import NewControllerNode
 from gpufleet.errors import BadInput
 from gpufleet.parallel import each
 from gpufleet.spec.job import read_job
@@ -30,7 +30,9 @@ def account(name):
 
 
 def test_racing_grants_all_hold_and_a_destroyed_nodes_is_cleared(api, gcp):
-    destroyed, *others = map(account, ["station-0", "station-1", "station-2", "station-3"])
+    destroyed, *others = map(
+        account, ["controller-0", "controller-1", "controller-2", "controller-3"]
+    )
     gcp.prepare_control()  # the role is there already
     gcp.grant_control(destroyed["email"])
     Api().call("DELETE", "iam", destroyed["name"])
@@ -53,7 +55,7 @@ def test_the_rest_of_the_projects_policy_is_left_as_it_is():
 
 
 def test_a_node_can_tell_when_its_role_is_in_force(api, gcp, monkeypatch):
-    gcp.grant_control(email := account("station-0")["email"])
+    gcp.grant_control(email := account("controller-0")["email"])
     api.access.lag.set(3600)
     monkeypatch.setenv("GOOGLE_OAUTH_ACCESS_TOKEN", email)
     node = GcpAdapter()
@@ -78,7 +80,7 @@ def test_a_user_who_may_not_grant_it_is_told_what_they_lack(api, gcp):
 def test_a_policy_that_cannot_be_read_is_not_overwritten(api, gcp):
     api.faults.garble("cloudresourcemanager.projects.getIamPolicy", "hollow", None)
     with pytest.raises(CloudError, match="malformed"):
-        gcp.grant_control(account("station-0")["email"])
+        gcp.grant_control(account("controller-0")["email"])
     assert api.access.policy()["bindings"] == [OWNERS]
 
 
@@ -88,4 +90,4 @@ def test_a_bucket_whose_policy_the_role_does_not_reach_is_refused(api, tmp_path)
     job = read_job(Workspace(tmp_path).job(run="true", fleet={"clouds": ["gcp"]}, inputs=inputs))
 
     with pytest.raises(BadInput, match=f"job:\n  gs://theirs is no bucket of {PROJECT}, .*$"):
-        NewStation(Backend("gs://ours/state"), job.name, job)
+        NewControllerNode(Backend("gs://ours/state"), job.name, job)

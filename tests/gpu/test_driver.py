@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from gpufleet.agent.imaging.machine import this_machine
+from gpufleet.agent.criu.machine import this_machine
 from gpufleet.clouds.first_boot import Expiry
 from tests.support.expiry import HOUR, Machine
 

@@ -37,11 +37,11 @@ def test_a_run_is_watched_announced_and_reported(workspace, listener):
     stored = (path for path in workspace.home.rglob("*") if path.is_file())
     assert not [path for path in stored if b"s3cret" in path.read_bytes()]
 
-    story = workspace.json("report", "job", "--html", "run.html")
-    first, second = story["chapters"]
+    timeline = workspace.json("report", "job", "--html", "run.html")
+    first, second = timeline["chapters"]
     assert (first["end_reason"], second["zone"]) == ("node-lost", "sim-west-a")
     assert first["started"] < first["kept_until"] < first["ended"] == second["waited_from"]
-    assert story["lost_seconds"] == pytest.approx(first["ended"] - first["kept_until"])
-    assert story["on_demand_usd"] > 0
+    assert timeline["lost_seconds"] == pytest.approx(first["ended"] - first["kept_until"])
+    assert timeline["on_demand_usd"] > 0
     page = (workspace.root / "run.html").read_text()
     assert (page.count("<rect"), "&lt;b&gt;" in page, "<b>" in page) == (6, True, False)

@@ -6,15 +6,15 @@ import time
 import pytest
 
 from gpufleet.checkpoint import Repository, Writer
-from gpufleet.control.evidence import note_ended_nodes
-from gpufleet.control.pacing import timing
-from gpufleet.control.pacing.places import Places
-from gpufleet.control.pacing.real import RealConditions
+from gpufleet.control.deadline import timing
+from gpufleet.control.deadline.places import Places
+from gpufleet.control.deadline.real import RealConditions
+from gpufleet.control.spot_history import note_ended_nodes
 from gpufleet.control.state import replay
 from gpufleet.errors import BadInput
-from gpufleet.market.lifetimes import after_sighting
+from gpufleet.market.lifetimes import after_node_status
 from gpufleet.market.policy import decide
-from gpufleet.market.situation import Site, Situation
+from gpufleet.market.situation import PricedPlace, Situation
 from gpufleet.records import events, history
 from gpufleet.spec.job import Job, read_job
 from gpufleet.stack.backend import Backend
@@ -22,7 +22,11 @@ from gpufleet.stack.pulumi_cli import Stack
 from gpufleet.store import FolderStore
 from tests.unit.test_control import HOUR, fleet_ready, launch, submitted
 
-CHEAP, DEAR, SURE = Site("a", "spot", 1), Site("b", "spot", 3), Site("a", "on-demand", 10)
+CHEAP, DEAR, SURE = (
+    PricedPlace("a", "spot", 1),
+    PricedPlace("b", "spot", 3),
+    PricedPlace("a", "on-demand", 10),
+)
 
 
 def situation(slack, **rest):
@@ -34,11 +38,11 @@ def decided(slack, **rest):
     return decide(situation(slack, **rest))[:2]
 
 
-def seen(*sightings):
-    """A record of sightings a tenth of an hour apart, the last of them just now."""
+def seen(*statuses):
+    """A record of node statuses a tenth of an hour apart, the last of them just now."""
     record = None
-    for ago, has_room in reversed(list(enumerate(reversed(sightings)))):
-        record = after_sighting(record, 20 - ago / 10, has_room)
+    for ago, has_room in reversed(list(enumerate(reversed(statuses)))):
+        record = after_node_status(record, 20 - ago / 10, has_room)
     return record
 
 
@@ -51,7 +55,7 @@ def test_it_pays_more_as_the_slack_runs_out():
 
 
 def test_a_cheap_zone_that_never_outlasts_a_restart_is_passed_over():
-    steady = Site("c", "spot", 1.3)
+    steady = PricedPlace("c", "spot", 1.3)
     records = {CHEAP.name: seen(*[True, False] * 20), steady.name: seen(*[True] * 40)}
     assert decided(20, sites=[CHEAP, steady, SURE]) == ("launch", CHEAP)
     assert decided(20, sites=[CHEAP, steady, SURE], records=records) == ("launch", steady)
@@ -76,12 +80,12 @@ def test_with_no_on_demand_place_it_takes_any_spot_to_the_last():
 
 
 def test_it_does_not_give_up_on_demand_nodes_for_a_cheaper_place_that_refused_them():
-    dearer = Site("b", "on-demand", 30)
+    dearer = PricedPlace("b", "on-demand", 30)
     assert decided(20, sites=[SURE, dearer], here=dearer) == ("stay", dearer)
 
 
 def test_machines_that_are_paid_for_already_are_used_at_once():
-    own = Site("pool", "on-demand", 0)
+    own = PricedPlace("pool", "on-demand", 0)
     assert decided(20, sites=[CHEAP, own]) == ("launch", own)
 
 

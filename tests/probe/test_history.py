@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.fleet.choice import choose
 from gpufleet.fleet.history import evidence, note_drill, note_launch, note_lives
-from gpufleet.fleet.probing import has_room
+from gpufleet.fleet.probe.launching import has_room
 from gpufleet.fleet.standing import Standing
 from gpufleet.market.appraisal import Survey
 from gpufleet.market.history import Evidence, weigh

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from gpufleet.clouds.base import StopLaunch
-from gpufleet.fleet.probing import has_room
+from gpufleet.fleet.probe.launching import has_room
 from gpufleet.records import history
 from gpufleet.store import FolderStore
 from tests.clouds.aws_support import OFFER

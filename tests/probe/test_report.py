@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.benchmarks.probe import export, summary
-from gpufleet.benchmarks.probe.figures import Figures, Tally, as_json, percentile
-from gpufleet.benchmarks.probe.reading import MAX_FILE_GIB, read_records
 from gpufleet.errors import BadInput
+from gpufleet.fleet.probe import export, summary
+from gpufleet.fleet.probe.figures import Figures, Tally, as_json, percentile
+from gpufleet.fleet.probe.reading import MAX_FILE_GIB, read_records
 from gpufleet.market.traces import read_traces
 from gpufleet.spec.terms import Gpu
 from tests.probe.support import line

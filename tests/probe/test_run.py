@@ -13,11 +13,11 @@ from itertools import islice, pairwise
 import pytest
 from ruamel.yaml import YAML
 
-from gpufleet.benchmarks.probe.credentials import adopt, read_env_file
-from gpufleet.benchmarks.probe.logbook import open_logbook
-from gpufleet.benchmarks.probe.places import choose_places, like_for_like
-from gpufleet.benchmarks.probe.plan import moments
 from gpufleet.errors import BadInput
+from gpufleet.fleet.probe.credentials import adopt, read_env_file
+from gpufleet.fleet.probe.logbook import open_logbook
+from gpufleet.fleet.probe.places import choose_places, like_for_like
+from gpufleet.fleet.probe.plan import moments
 from gpufleet.market.sources import load_catalog
 from gpufleet.market.traces import read_traces
 from gpufleet.spec.terms import Gpu

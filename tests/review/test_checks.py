@@ -12,7 +12,7 @@ from gpufleet.review.checks import Evidence, findings
 from gpufleet.review.placing import cost_of, place
 from gpufleet.review.replacements import differences
 from gpufleet.review.rules import Rules
-from gpufleet.review.steps import Plan
+from gpufleet.review.steps import PulumiPlan
 from gpufleet.review.subjects import Side, Subject
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.placement import Placement
@@ -28,7 +28,9 @@ def placed(fleet=(), placement=OHIO, prices=SURVEY):
 
 def broken(rules, after, before=None, kind="stack", stores=(None, None)):
     old, new = (Side("x", Path("x"), checkpoint_store=store) for store in stores)
-    seen = Evidence(Subject(kind, old, new), before, after, cost_of(after, SURVEY), Plan("files"))
+    seen = Evidence(
+        Subject(kind, old, new), before, after, cost_of(after, SURVEY), PulumiPlan("files")
+    )
     return [f"{found.rule} {found.severity}" for found in findings(seen, Rules(**rules))]
 
 

@@ -43,7 +43,7 @@ def test_what_a_built_wheel_writes_works_as_it_stands(workspace, tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "installed")
     assert files_under(tmp_path / "installed/gpufleet") == {
-        name for name in files_under(source / "src/gpufleet") if "benchmarks/perf/" not in name
+        name for name in files_under(source / "src/gpufleet") if "perf/" not in name
     }
     workspace.root = tmp_path / "our fleets"
     workspace.root.mkdir()

@@ -5,7 +5,7 @@ import pytest
 from gpufleet.review.checks import Evidence, findings
 from gpufleet.review.components import bill_of
 from gpufleet.review.rules import Rules
-from gpufleet.review.steps import Plan
+from gpufleet.review.steps import PulumiPlan
 from gpufleet.review.subjects import Side, Subject
 from tests.review.support import OHIO, commit, preview, rules_broken, survey
 from tests.unit.test_aws_components import KEY
@@ -107,7 +107,7 @@ def test_what_cannot_be_read_or_priced_is_unknown_and_passes_no_ceiling(unknown)
     bill = bill_of([known, unknown], lambda clouds: SURVEY)
     assert (bill.cost.items["nodes"], bill.cost.total_usd_per_hour) == (None, None)
     subject = Subject("stack", None, Side("x", None))
-    seen = Evidence(subject, None, None, bill.cost, Plan("declared"), components=bill.fleets)
+    seen = Evidence(subject, None, None, bill.cost, PulumiPlan("declared"), components=bill.fleets)
     assert [found.rule for found in findings(seen, Rules(max_usd_per_hour=999))] == ["cost-ceiling"]
 
 

@@ -1,4 +1,4 @@
-"""Real stewards and trials under a real dispatcher, on nodes that need no Pulumi."""
+"""Real workers and trials under a real dispatcher, on nodes that need no Pulumi."""
 
 import io
 from functools import partial
@@ -12,8 +12,8 @@ from gpufleet.control.lineage import Wish
 from gpufleet.control.live_run import LiveRun
 from gpufleet.control.sweep.context import Context
 from gpufleet.control.sweep.dispatch import Dispatcher
-from gpufleet.control.sweep.lineup import line_up
 from gpufleet.control.sweep.steps import SweepSteps
+from gpufleet.control.sweep.trial_plan import line_up
 from gpufleet.records import events
 from gpufleet.records.runs import RunRecord
 from gpufleet.remote import snapshot

@@ -65,9 +65,9 @@ def history(row):
     return [(attempt["resumed_step"], attempt["end_reason"]) for attempt in row["attempts"]]
 
 
-def submitted(job, lineup, **fields):
+def submitted(job, trial_plan, **fields):
     names = dict.fromkeys(("run_id", "lineage", "owner", "fingerprint", "project", "stack"), "x")
-    trials = {"trials": lineup.trials, "trials_numbered": lineup.numbered}
+    trials = {"trials": trial_plan.trials, "trials_numbered": trial_plan.numbered}
     return events.Submitted(**names, **trials, **fields, job=job, output="out", owns_fleet=True)
 
 

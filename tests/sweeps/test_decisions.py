@@ -6,11 +6,11 @@ from gpufleet.control.lineage import Wish
 from gpufleet.control.state import advance, replay
 from gpufleet.control.sweep import packing
 from gpufleet.control.sweep.assignments import for_trial
-from gpufleet.control.sweep.lineup import line_up
-from gpufleet.control.sweep.packing import Seat
+from gpufleet.control.sweep.packing import Slot
+from gpufleet.control.sweep.trial_plan import line_up
 from gpufleet.errors import BadInput
 from gpufleet.records import events
-from gpufleet.records.events import Post
+from gpufleet.records.events import NodeRef
 from gpufleet.records.journal import Journal
 from gpufleet.spec.job import Job, read_job
 from gpufleet.spec.sweep import combinations
@@ -82,11 +82,11 @@ def test_what_cannot_be_a_sweep_is_refused_by_name(tmp_path, text, said):
 
 
 def test_the_fullest_node_is_filled_first():
-    empty, busy = Post(1, 0), Post(1, 1)
+    empty, busy = NodeRef(1, 0), NodeRef(1, 1)
 
-    seats = packing.free_seats([empty, busy], 2, {Seat(busy, 0)})
+    slots = packing.free_slots([empty, busy], 2, {Slot(busy, 0)})
 
-    assert list(seats) == [Seat(busy, 1), Seat(empty, 0), Seat(empty, 1)]
+    assert list(slots) == [Slot(busy, 1), Slot(empty, 0), Slot(empty, 1)]
 
 
 def test_what_an_idle_node_would_have_cost_buys_the_others_time():
@@ -114,8 +114,8 @@ def over(run, status, *results):
     return advance(run, [*results, events.Concluded(status=status, exit_code=1)])
 
 
-def to_run(lineup):
-    return {trial.number: trial.values["N"] for trial in lineup.trials if not trial.result}
+def to_run(trial_plan):
+    return {trial.number: trial.values["N"] for trial in trial_plan.trials if not trial.result}
 
 
 def test_a_changed_sweep_keeps_its_results_only_if_asked_and_never_reuses_a_number():
@@ -164,7 +164,7 @@ def test_each_trial_pays_for_transfers_as_if_all_that_run_moved_as_much():
         number=1, zone="z", market="spot", master_port=1, store="s3://far/x/trial-1"
     )
     deployed = events.Deployed(transfer_prices={"s3://far/x": (0.02, 0.02)})
-    started = events.TrialStarted(trial=1, post=Post(1, 0), slot=0, attempt=attempt)
+    started = events.TrialStarted(trial=1, node_ref=NodeRef(1, 0), slot=0, attempt=attempt)
     run = advance(run, [deployed, started])
     work = for_trial(run, run.sweep.trials[1])
     assert work.transfer_prices == {"s3://far/x/trial-1": (0.02, 0.02)}

@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from gpufleet.agent import layout
-from gpufleet.agent.keepsakes import Keepsakes
+from gpufleet.agent.artifacts import Artifacts
 from gpufleet.clouds.local import destroy_folder
-from gpufleet.control import collect
+from gpufleet.control.attempt import collect
 from gpufleet.control.limits import limit_reached
-from gpufleet.control.orders import Orders
+from gpufleet.control.stop_requests import StopRequests
 from gpufleet.control.sweep import assignments
 from gpufleet.records import events
 from gpufleet.store import open_store
@@ -47,10 +47,10 @@ def endings(trial):
 def test_with_no_controller_a_node_ends_itself_only_after_its_last_trial(bench, rented):
     bench.submit('gate "$N"; note ends', trials=2, limits={"unattended": "0.1s"})
     # Stands in for a trial while the first ones start, since this node waits for nobody.
-    steward = layout.AttemptFolder(bench.homes[0] / layout.attempt_folder("x", 1))
-    steward.trials.mkdir(parents=True)
+    worker = layout.AttemptFolder(bench.homes[0] / layout.attempt_folder("x", 1))
+    worker.trials.mkdir(parents=True)
     (stand_in := bench.folder / "x.9/1").mkdir(parents=True)
-    (steward.trials / "stand-in").symlink_to(stand_in)
+    (worker.trials / "stand-in").symlink_to(stand_in)
     with (stand_in / "alive").open("w") as alive:
         fcntl.flock(alive, fcntl.LOCK_EX)
         bench.control()
@@ -61,7 +61,7 @@ def test_with_no_controller_a_node_ends_itself_only_after_its_last_trial(bench, 
     bench.open("0")
     wait_until(lambda: state_of(bench, "x.0")["phase"] == "ended")
     finished_at = time.time()
-    wait_until(lambda: steward.alive.stat().st_mtime > finished_at + 5 or bench.notes("node"))
+    wait_until(lambda: worker.alive.stat().st_mtime > finished_at + 5 or bench.notes("node"))
     assert bench.notes("node") == []
     bench.open("1")
     wait_until(lambda: bench.notes("node"))
@@ -151,12 +151,12 @@ def test_nodes_that_ended_themselves_are_billed_only_until_then(bench):
     bench.context.close()
     destroy_folder(str(bench.homes[0]))
     ended_at, store = bench.run().submitted.at, open_store(str(bench.folder / "store"))
-    Keepsakes(store, "x", 1, 0).write_state({"phase": "ended", "node_ended_at": ended_at})
+    Artifacts(store, "x", 1, 0).write_state({"phase": "ended", "node_ended_at": ended_at})
     # By the journal the node still bills, and it has run into its stop time.
     bench.record.journal.append(events.NodesRetired(ended={}, stop_at=ended_at + 3))
     wait_until(lambda: limit_reached(bench.run(), time.time()))
 
-    orders = Orders(bench.record, threading.Event())
+    orders = StopRequests(bench.record, threading.Event())
     with bench.steps(orders) as steps:
         bench.record.journal.append(steps.on_taking_over())
 

@@ -9,8 +9,8 @@ import pytest
 from gpufleet.control.lineage import Wish
 from gpufleet.control.state import replay
 from gpufleet.control.sweep import results
-from gpufleet.control.sweep.lineup import line_up
 from gpufleet.control.sweep.metrics import read_metrics
+from gpufleet.control.sweep.trial_plan import line_up
 from gpufleet.records.events import TrialEnded
 from gpufleet.spec.job import Job
 from tests.sweeps.support import ended, submitted

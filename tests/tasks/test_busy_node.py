@@ -1,4 +1,4 @@
-"""A keeper that gets no processor for a while, and then finds several things to do at once."""
+"""A shell server that gets no processor for a while, and finds several things to do at once."""
 
 import concurrent.futures
 from contextlib import ExitStack, contextmanager
@@ -16,27 +16,27 @@ pytestmark = pytest.mark.slow
 HANG_SECONDS = 120
 
 
-def keeper_of(task):
+def shell_server_of(task):
     return psutil.Process(int(task.run("echo $PPID").stdout))
 
 
 @contextmanager
-def frozen(keeper):
+def frozen(shell_server):
     """tmux first, since it would wake its pane."""
     with ExitStack() as thaw:
-        for process in (keeper.parent(), keeper):
+        for process in (shell_server.parent(), shell_server):
             process.suspend()
             thaw.callback(process.resume)
         yield
 
 
-def test_a_command_that_ends_just_as_a_courier_arrives_is_heard_of(task):
-    keeper = keeper_of(task)
+def test_a_command_that_ends_just_as_an_rpc_server_arrives_is_heard_of(task):
+    shell_server = shell_server_of(task)
     command = task.spawn(f"touch began; {until('end')}; touch ended; (exit 6)")
     task.wait_for_file("began")
-    task.window(1)  # its courier hangs up on the other window
+    task.window(1)  # its RPC server hangs up on the other window
 
-    with frozen(keeper):
+    with frozen(shell_server):
         task.write("end", "")
         task.wait_for_file("ended")
         waiting = in_background(lambda: command.wait(check=False))
@@ -47,14 +47,14 @@ def test_a_command_that_ends_just_as_a_courier_arrives_is_heard_of(task):
 
 def test_an_interrupt_that_overtakes_its_command_still_counts(task):
     other = task.window(1)
-    keeper = keeper_of(task)
-    known_courier_is_busy = in_background(lambda: other.run(f"touch held; {until('free')}"))
+    shell_server = shell_server_of(task)
+    known_rpc_is_busy = in_background(lambda: other.run(f"touch held; {until('free')}"))
     task.wait_for_file("held")
 
-    with frozen(keeper):
+    with frozen(shell_server):
         command = task.spawn("sleep 1000")
         task.write("free", "")
-        known_courier_is_busy.result()
+        known_rpc_is_busy.result()
         command.interrupt()
 
     assert command.wait(HANG_SECONDS, check=False).exit_code == 130
@@ -62,11 +62,11 @@ def test_an_interrupt_that_overtakes_its_command_still_counts(task):
 
 
 def test_an_order_that_is_repeated_after_a_drop_and_read_late_leaves_the_shell_alone(task):
-    keeper = keeper_of(task)
+    shell_server = shell_server_of(task)
     command = task.spawn("X=kept; echo once >> ran")
     command.wait()
 
-    with frozen(keeper):
+    with frozen(shell_server):
         command._run(None)  # as when the reply was lost; this one has it forgotten
         wait_until(lambda: not list(Path(task._state_path).glob("*command-*")))
 

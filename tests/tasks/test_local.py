@@ -34,7 +34,7 @@ def tmux(task, *arguments):
 
 
 def test_a_kill_for_memory_is_named_and_cannot_stop_the_shells_scope(task, tmp_path, caplog):
-    """No test may exhaust this machine's memory, so a new keeper reads the count from a file."""
+    """No test may exhaust this machine's memory, so a new shell reads the count from a file."""
     bus, server = "DBUS_SESSION_BUS_ADDRESS", int(tmux(task, "display", "-p", "#{pid}"))
     assert psutil.Process(server).environ().get(bus) == "disabled:"
     (vmstat := tmp_path / "vmstat").write_text("oom_kill 7")
@@ -143,14 +143,14 @@ def test_windows_are_shells_apart_that_the_user_can_type_in(task):
     assert other.run("echo anew").stdout == "anew\n"
 
 
-def test_100_mb_arrive_whole_in_bounded_memory_though_its_courier_is_killed(task, tmp_path):
+def test_100_mb_arrive_whole_in_bounded_memory_though_its_rpc_server_is_killed(task, tmp_path):
     halves = f"seq 6000000; {until('rest')}; seq 6000001 12400000"
     tracemalloc.start()
     with (tmp_path / "out").open("wb") as file:
         running = in_background(lambda: task.run(f"echo >> starts; {halves}", stdout=file))
         wait_until(lambda: (tmp_path / "out").stat().st_size)
         for child in psutil.Process().children():
-            if any(part.endswith("courier.py") for part in words_of(child)):
+            if any(part.endswith("rpc.py") for part in words_of(child)):
                 child.kill()
         task.write("rest", "")
         running.result()
@@ -267,7 +267,7 @@ def test_a_lost_node_is_replaced_and_the_last_script_ends_the_fleet(as_user):
 
 
 def test_a_fleet_that_no_script_built_is_not_taken_over(task):
-    stack = task._seat.site.stack
+    stack = task._node.site.stack
     roster = Roster.read(stack)
     Roster.delete(stack)  # which leaves it as `gpufleet run` leaves a fleet that it keeps
     try:

@@ -22,11 +22,11 @@ with Run("box", {"clouds": "gcp"}, machine="n1-standard-4", catalog=sys.argv[1])
     task = run.task(install="echo once >> installs")
     show = "printenv LD_LIBRARY_PATH"
     assert task.run(show).stdout == task.run_apart(show).stdout.decode() == sys.argv[2] + "\\n"
-    drop = "kill -9 " + task._seat.output_of("echo $PPID").decode().strip()  # our session's sshd
+    drop = "kill -9 " + task._node.output_of("echo $PPID").decode().strip()  # our session's sshd
     assert task.run(f"X=kept; seq 3; {drop}; seq 4 5").stdout.split() == list("12345")
     assert task.run("echo $X").stdout == "kept\\n"
     waiting = in_background(lambda: task.wait_for_file("late", every=0))
-    drop = "kill -9 " + task._seat.output_of("echo $PPID").decode().strip()
+    drop = "kill -9 " + task._node.output_of("echo $PPID").decode().strip()
     task.run(f"{drop}; touch late")
     assert waiting.result()
     # More at once than sshd allows a connection.

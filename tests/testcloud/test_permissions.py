@@ -8,7 +8,7 @@ from gpufleet.clouds.aws.machines import IMAGE_PARAMETERS
 from gpufleet.clouds.aws.store_policy import s3_policy
 from gpufleet.clouds.base import CloudError
 from gpufleet.clouds.gcp.api import Api
-from gpufleet.clouds.gcp.scouts import GcpScouts
+from gpufleet.clouds.gcp.prober import GcpProber
 from gpufleet.store import NotFound, StoreError, open_store
 from tests.clouds.aws_support import OFFER, launch_with_a_role, make_role
 from tests.gcp.conftest import api, gcp
@@ -143,9 +143,9 @@ def test_aws_refuses_a_condition_that_could_never_hold(cloud, sound, unsound):
 )
 def test_a_launch_on_gcp_needs_each_of_its_permissions(api, gcp, permission):
     api.access.deny([permission])
-    scouts = GcpScouts(gcp, "probe-1", TAGS, ["192.0.2.1/32"])
+    prober = GcpProber(gcp, "probe-1", TAGS, ["192.0.2.1/32"])
     with pytest.raises(CloudError, match=f"Required '{permission}' permission for"):
-        scouts.party(T4, "node", 1, 60).launch()
+        prober.probe_group(T4, "node", 1, 60).launch()
 
 
 def test_only_who_may_act_as_an_account_can_give_it_to_a_machine(api):

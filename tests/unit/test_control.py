@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.control import ranks
+from gpufleet.control.attempt import ranks
+from gpufleet.control.attempt.ranks import RankState
 from gpufleet.control.limits import limit_for_nodes, limit_reached, stop_time
 from gpufleet.control.log_lines import LogLines
-from gpufleet.control.ranks import RankState
-from gpufleet.control.spend import Charge, Total, stack_charges, totals
 from gpufleet.control.state import Step, next_step, replay
+from gpufleet.control.views.spend import Charge, Total, stack_charges, totals
 from gpufleet.records import events
 from gpufleet.records.runs import RunRecord
 from gpufleet.spec.fleet import Fleet

@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.clouds.sdks import require_sdks
 from gpufleet.control.controller import Controller
-from gpufleet.control.submission import Plan, Submission
+from gpufleet.control.submission import RunPlan, Submission
 from gpufleet.errors import BadInput
 from gpufleet.open_files import allow_many_open_files
 from tests.support.workspace import CATALOG
@@ -26,7 +26,7 @@ def test_a_cloud_whose_extra_is_missing_is_refused_before_anything_is_rented(
 
 def test_a_run_outlives_a_controller_that_lacks_its_extra(workspace, monkeypatch):
     submission = Submission(workspace.job(run="true", fleet={"clouds": ["gcp"]}))
-    record = submission.submit(Plan(None, False, catalog=CATALOG))
+    record = submission.submit(RunPlan(None, False, catalog=CATALOG))
     monkeypatch.setitem(sys.modules, "pulumi_gcp", None)
     controller = Controller(submission.backend, record, print)
 

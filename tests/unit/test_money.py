@@ -5,11 +5,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpufleet.control import ranks, transfers
+from gpufleet.control import transfers
+from gpufleet.control.attempt import ranks
+from gpufleet.control.attempt.ranks import RankState
 from gpufleet.control.limits import allowance_for_transfers, limit_reached, stop_time
-from gpufleet.control.ranks import RankState
-from gpufleet.control.spend import run_charges, stack_charges
 from gpufleet.control.state import replay
+from gpufleet.control.views.spend import run_charges, stack_charges
 from gpufleet.fleet.launch_options import Proposal
 from gpufleet.fleet.overheads import planned_overheads, what_else_bills
 from gpufleet.records import events

@@ -11,14 +11,14 @@ import pytest
 from ruamel.yaml import YAML
 
 from gpufleet import tools
-from gpufleet.control.station import software
+from gpufleet.control.controller_node import software
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.review.program import use_this_python
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.lookup import named_stack
-from gpufleet.stack.mending import StateLost, mend_state
 from gpufleet.stack.project import write_project_file
 from gpufleet.stack.pulumi_cli import Stack
+from gpufleet.stack.state_repair import StateLost, mend_state
 from gpufleet.stack.template import start_project
 from tests.support.workspace import REPOSITORY
 

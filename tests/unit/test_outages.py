@@ -5,12 +5,13 @@ from unittest.mock import Mock
 import pytest
 
 from gpufleet.clouds import CloudError
-from gpufleet.control import backoff, recovery, webhook
+from gpufleet.control import backoff, webhook
+from gpufleet.control.attempt import recovery
+from gpufleet.control.attempt.liveness import Liveness
 from gpufleet.control.backoff import Backoff, StoreOutage
 from gpufleet.control.controller import Controller
 from gpufleet.control.state import Step, next_step, replay
 from gpufleet.control.steps import Steps
-from gpufleet.control.vigil import Vigil
 from gpufleet.records.runs import RunRecord
 from gpufleet.stack.backend import Backend
 from gpufleet.store import FolderStore, NoBucket, StoreError
@@ -121,10 +122,12 @@ def test_a_silent_node_whose_store_stays_out_of_reach_counts_as_hung(monkeypatch
     now, node = 0, Mock(created_at=0)
     monkeypatch.setattr(backoff.time, "monotonic", lambda: now)
     access = Mock(state_of=lambda _: "running")
-    vigil = Vigil(access, [Mock(rank=0, node=node, stored_state=stored_state)], 300, StoreOutage())
+    liveness = Liveness(
+        access, [Mock(rank=0, node=node, stored_state=stored_state)], 300, StoreOutage()
+    )
     fates = {}
     for now in range(10, 1000, 10):
-        for _, fate in vigil.look_into([0]):
+        for _, fate in liveness.look_into([0]):
             fates.setdefault(fate.phase, now)
     assert fates == {"hung": 610}
 

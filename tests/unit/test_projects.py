@@ -8,9 +8,9 @@ import pytest
 from gpufleet.checkpoint import Repository, Writer
 from gpufleet.control import names
 from gpufleet.control.lineage import Wish
-from gpufleet.control.overview import overview
 from gpufleet.control.state import replay
-from gpufleet.control.submission import Plan, Submission
+from gpufleet.control.submission import RunPlan, Submission
+from gpufleet.control.views.status import overview
 from gpufleet.errors import BadInput
 from gpufleet.records import events
 from gpufleet.records.runs import RunRecord
@@ -42,7 +42,7 @@ def sh(tmp_path):
 
 
 def submit(job_file):
-    record = Submission(job_file).submit(Plan(None, False))
+    record = Submission(job_file).submit(RunPlan(None, False))
     return replay(record.journal.events).submitted
 
 
@@ -193,7 +193,7 @@ def test_resume_is_refused_where_it_would_start_from_zero(sh, tmp_path, more):
 
 def stopped_at(step, job_file, store):
     """Leaves a run that was cancelled after one checkpoint."""
-    record = Submission(job_file).submit(Plan(None, False))
+    record = Submission(job_file).submit(RunPlan(None, False))
     run_id = record.submitted.run_id
     Repository(store).take_over(f"{run_id}/1", run_id)
     Repository(store).save(job_file.parent, step, writer=Writer(f"{run_id}/1"))

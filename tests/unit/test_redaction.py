@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.agent.redaction import Redactor
+from gpufleet.agent.job.redaction import Redactor
 from gpufleet.control.sweep.metrics import read_metrics
 from gpufleet.review.redaction import redacted
 from tests.review.support import report_of

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from gpufleet.checkpoint import Fenced, Repository, Writer
+from gpufleet.control.attempt.resuming import CannotResume, bring_home, hand_over
 from gpufleet.control.lineage import Wish, inheritance
-from gpufleet.control.resuming import CannotResume, bring_home, hand_over
-from gpufleet.control.state import Attempt, Run
+from gpufleet.control.state import Attempt, RunState
 from gpufleet.control.stores import refuse_a_store_that_would_die
 from gpufleet.errors import BadInput
 from gpufleet.records import events
@@ -22,7 +22,7 @@ def job_with(store=None, **settings):
 def run_that_saved(tmp_path, steps, status="failed", named=None):
     store, folder = tmp_path / "store", tmp_path / "files"
     folder.mkdir()
-    run = Run(SAMPLE[0].model_copy(update={"job": job_with(named)}))
+    run = RunState(SAMPLE[0].model_copy(update={"job": job_with(named)}))
     assert hand_over(run, str(store)) is None
     for step in steps:
         (folder / "w").write_text(f"weights of step {step}")
@@ -67,7 +67,7 @@ def test_a_run_whose_store_has_been_emptied_does_not_start_from_zero(tmp_path):
     submitted = SAMPLE[0].model_copy(update={"resumes_from": str(tmp_path)})
 
     with pytest.raises(CannotResume, match="--fresh"):
-        hand_over(Run(submitted), str(tmp_path))
+        hand_over(RunState(submitted), str(tmp_path))
 
 
 @pytest.mark.parametrize(

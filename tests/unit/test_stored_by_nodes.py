@@ -5,15 +5,15 @@ import shutil
 
 import pytest
 
-from gpufleet.agent.imaging.criu import ImagingFailed
-from gpufleet.agent.imaging.image import Image
-from gpufleet.agent.keepsakes import Keepsakes
-from gpufleet.agent.name_lists import read_names
-from gpufleet.agent.outputs import LINKS_FILE, put_back
+from gpufleet.agent.artifacts import Artifacts
+from gpufleet.agent.criu.binary import CriuFailed
+from gpufleet.agent.criu.image import Image
+from gpufleet.agent.job.name_lists import read_names
+from gpufleet.agent.job.outputs import LINKS_FILE, put_back
 from gpufleet.checkpoint import entries
 from gpufleet.checkpoint.errors import NewerFormat
 from gpufleet.checkpoint.log import Log
-from gpufleet.control.ranks import RankState
+from gpufleet.control.attempt.ranks import RankState
 from gpufleet.errors import GpufleetError
 from gpufleet.store import FolderStore
 from gpufleet_job.agent import JobError
@@ -23,12 +23,12 @@ from tests.support.workspace import FIXTURES
 STATE = "attempts/sample-0a1b2c3d/2/1.json"
 
 
-def keepsakes_in(folder):
-    return Keepsakes(FolderStore(folder), "sample-0a1b2c3d", 2, 1)
+def artifacts_in(folder):
+    return Artifacts(FolderStore(folder), "sample-0a1b2c3d", 2, 1)
 
 
 def test_a_nodes_state_opens():
-    assert RankState.of(keepsakes_in(FIXTURES / "node-state-1").read_state()) == RankState(
+    assert RankState.of(artifacts_in(FIXTURES / "node-state-1").read_state()) == RankState(
         phase="ended",
         step="run",
         exit_code=3,
@@ -41,10 +41,10 @@ def test_a_nodes_state_opens():
 
 
 def test_a_state_with_no_format_is_of_the_first_and_is_written_with_it(tmp_path):
-    keepsakes = keepsakes_in(tmp_path)
-    keepsakes.store.put(STATE, b'{"phase": "running"}')
-    keepsakes.write_state(keepsakes.read_state())
-    assert json.loads(keepsakes.store.get(STATE)) == {"format": 1, "phase": "running"}
+    artifacts = artifacts_in(tmp_path)
+    artifacts.store.put(STATE, b'{"phase": "running"}')
+    artifacts.write_state(artifacts.read_state())
+    assert json.loads(artifacts.store.get(STATE)) == {"format": 1, "phase": "running"}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_state_with_no_format_is_of_the_first_and_is_written_with_it(tmp_path)
 def test_a_state_that_cannot_be_read_is_refused(tmp_path, data, why):
     FolderStore(tmp_path).put(STATE, data)
     with pytest.raises(GpufleetError, match=f"{STATE} .*{why}"):
-        keepsakes_in(tmp_path).read_state()
+        artifacts_in(tmp_path).read_state()
 
 
 def test_a_list_of_a_jobs_files_opens_and_a_newer_one_is_refused(tmp_path):
@@ -73,7 +73,7 @@ def test_a_process_image_opens_and_a_newer_one_is_refused(tmp_path):
     assert (frozen.pid, frozen.output, frozen.writing) == (302, "pipe:[4711]", ["/tmp/train.log"])
     assert (files.present, files.changed) == (["train.py", "loss.txt"], {"loss.txt": 0o644})
     (tmp_path / "image.json").write_text('{"format": 2}')
-    with pytest.raises(ImagingFailed, match="newer gpufleet; upgrade"):
+    with pytest.raises(CriuFailed, match="newer gpufleet; upgrade"):
         Image.read(tmp_path)
 
 

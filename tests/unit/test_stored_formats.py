@@ -6,11 +6,11 @@ from typing import get_args
 
 import pytest
 
-from gpufleet.benchmarks.probe.logbook import open_logbook
-from gpufleet.benchmarks.probe.reading import read_records
 from gpufleet.cli.review import comment
 from gpufleet.control.state import replay
 from gpufleet.errors import BadInput
+from gpufleet.fleet.probe.logbook import open_logbook
+from gpufleet.fleet.probe.reading import read_records
 from gpufleet.market.traces import ZoneTrace, read_traces
 from gpufleet.records import events, history, probers, refusals
 from gpufleet.records.runs import RunRecord

@@ -4,7 +4,7 @@ import pytest
 
 from gpufleet.control import webhook
 from gpufleet.control.state import replay
-from gpufleet.control.story import story_of
+from gpufleet.control.views.timeline import timeline_of
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.home import WEBHOOK_VARIABLE
 from gpufleet.records import events
@@ -38,17 +38,19 @@ SUCCEEDED = [
 
 
 def test_on_demand_would_have_paid_for_neither_the_lost_work_nor_the_restart():
-    story = story_of(replay(MOVED + SUCCEEDED), 99 * HOUR, None, on_demand_usd_per_hour=30)
-    spans = [(each.kept_seconds / HOUR, each.lost_seconds / HOUR) for each in story.chapters]
+    timeline = timeline_of(replay(MOVED + SUCCEEDED), 99 * HOUR, None, on_demand_usd_per_hour=30)
+    spans = [(each.kept_seconds / HOUR, each.lost_seconds / HOUR) for each in timeline.chapters]
     assert spans == [(1.4, 0.5), (2.4, 0)]
-    assert (story.usd, story.on_demand_usd) == pytest.approx((46, 30 * (0.1 + 1.4 + 2.4 + 0.1)))
-    assert story_of(replay(MOVED[:1]), HOUR, None, 30).saving is None
+    assert (timeline.usd, timeline.on_demand_usd) == pytest.approx(
+        (46, 30 * (0.1 + 1.4 + 2.4 + 0.1))
+    )
+    assert timeline_of(replay(MOVED[:1]), HOUR, None, 30).saving is None
 
 
 def test_a_job_that_fails_by_itself_would_have_cost_its_hours_on_demand_too():
     failed = [*MOVED[:4], events.AttemptEnded(at=2 * HOUR, reason="failed")]
-    story = story_of(replay(failed), 2 * HOUR, None, on_demand_usd_per_hour=30)
-    assert (story.lost_seconds, story.on_demand_usd) == (0, pytest.approx(60))
+    timeline = timeline_of(replay(failed), 2 * HOUR, None, on_demand_usd_per_hour=30)
+    assert (timeline.lost_seconds, timeline.on_demand_usd) == (0, pytest.approx(60))
 
 
 def test_the_news_of_a_run():

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.agent import workspace as node
+from gpufleet.agent.job import workspace as node
+from gpufleet.agent.job.outputs import send_outputs
+from gpufleet.agent.job.redaction import Redactor
 from gpufleet.agent.layout import JobFolder
-from gpufleet.agent.outputs import send_outputs
-from gpufleet.agent.redaction import Redactor
 from gpufleet.control.code_copy import CodeCopy
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.remote import snapshot

@@ -60,6 +60,7 @@ class Assignment:
     limit: Limit | None
     unattended_seconds: float
     pulse_seconds: float
+    """Between heartbeats. A field's name is stored on nodes, and so does not change."""
     ends_node: bool
     """Otherwise the machine is not the run's to end."""
 
@@ -79,9 +80,9 @@ class Assignment:
     """The longest that a `trainer` goes without a save."""
 
     is_steward: bool = False
-    """Of a sweep: it runs `setup`, and leaves `run` to the trials."""
+    """It is a sweep's worker: it runs `setup`, and leaves `run` to the trials."""
     steward_folder: str | None = None
-    """Set for a trial."""
+    """For a trial, its worker's folder."""
 
     trial: int | None = None
 
@@ -96,7 +97,7 @@ class Assignment:
     """How far each further dollar of transfers brings the limit forward."""
 
     @property
-    def steward(self) -> AttemptFolder | None:
+    def worker(self) -> AttemptFolder | None:
         return AttemptFolder(Path(self.steward_folder).absolute()) if self.steward_folder else None
 
     @property

@@ -18,9 +18,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from gpufleet.agent import layout, log_file
+from gpufleet.agent import layout
+from gpufleet.agent.job import log_file
 from gpufleet.agent.layout import AttemptFolder, JobFolder, touch, write_json
-from gpufleet.agent.pacing import Pace
+from gpufleet.agent.polling import Pace
 from gpufleet.errors import GpufleetError
 
 HEARTBEAT_SECONDS = 5
@@ -38,15 +39,15 @@ def main() -> None:
             os.chdir(arguments[0])
             supervise(attempt)
         elif name == "image":
-            from gpufleet.agent import imaging
+            from gpufleet.agent import criu
 
-            sys.exit(imaging.main(arguments))
+            sys.exit(criu.main(arguments))
         elif name == "pull":
-            from gpufleet.agent import role_pull
+            from gpufleet.agent.job import role_pull
 
             sys.exit(role_pull.main(arguments))
         elif name == "commit":
-            from gpufleet.agent import commit_command
+            from gpufleet.agent.checkpointing import commit_command
 
             commit_command.main(AttemptFolder(Path(arguments[0])), arguments[1:])
         else:
@@ -110,11 +111,11 @@ def hold(request: Request) -> None:
 
 def dismiss(request: Request) -> None:
     """After a trial, or after the run's last attempt on a node that outlives it."""
-    from gpufleet.agent import starting, stewarding
-    from gpufleet.agent.snapshots import remove_tree
+    from gpufleet.agent import starting, workers
+    from gpufleet.agent.checkpointing.snapshots import remove_tree
 
     attempt = _attempt(request)
-    for each in (*stewarding.trials_of(attempt), attempt):
+    for each in (*workers.trials_of(attempt), attempt):
         starting.dismiss(each)
         for link in (each.checkpoint, each.trial_work):
             remove_tree(link.resolve())
@@ -122,12 +123,12 @@ def dismiss(request: Request) -> None:
 
 
 def poll(request: Request) -> None:
-    """Takes a sweep's standing orders, and replies with the states of its steward and trials."""
-    from gpufleet.agent import stewarding
+    """Takes a sweep's standing orders, and replies with the states of its worker and trials."""
+    from gpufleet.agent import workers
 
     if request["stop"]:
         stop(request | request["stop"])
-    _reply(stewarding.poll(_attempt(request), request["known"], request["limit"]))
+    _reply(workers.poll(_attempt(request), request["known"], request["limit"]))
 
 
 def watch(request: Request) -> None:
@@ -159,7 +160,7 @@ def send_log(request: Request) -> None:
 
 
 def send_outputs(request: Request) -> None:
-    from gpufleet.agent import outputs
+    from gpufleet.agent.job import outputs
 
     attempt = _attempt(request)
     patterns = request["outputs"] if attempt.log.exists() else []  # else they are an earlier run's

@@ -11,14 +11,14 @@ from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any
 
-from gpufleet.agent import log_file
 from gpufleet.agent.assignment import Assignment
+from gpufleet.agent.checkpointing.snapshots import remove_tree
 from gpufleet.agent.interruption import Interruptions
+from gpufleet.agent.job import log_file
+from gpufleet.agent.job.output import JobOutput
 from gpufleet.agent.layout import SELF_DELETION, is_locked
-from gpufleet.agent.output import JobOutput
-from gpufleet.agent.pacing import Pace
+from gpufleet.agent.polling import Pace
 from gpufleet.agent.reporting import Reporter
-from gpufleet.agent.snapshots import remove_tree
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import in_background
 
@@ -47,7 +47,7 @@ class Ending:
         # A spot node may vanish before it is collected, and a limit leaves no time for that.
         at_risk = work.spot and work.cloud != "local" and outcome.get("exit_code") == 0
         # A trial that has finished must never run again, whatever becomes of its node.
-        is_a_result = work.steward and outcome.get("exit_code") is not None
+        is_a_result = work.worker and outcome.get("exit_code") is not None
         if at_risk or is_a_result or interruptions.at_the_limit():
             self._save(outputs_too=True)
         elif interruptions.noticed:
@@ -56,15 +56,15 @@ class Ending:
         self._reporter.store(**final)
         self._reporter.report(**final)
         remove_tree(work.attempt.pending)
-        if work.steward and (self._saved or interruptions.noticed or not self._reporter.keepsakes):
-            return  # with nothing left to guard, it must not keep its steward waiting
+        if work.worker and (self._saved or interruptions.noticed or not self._reporter.artifacts):
+            return  # with nothing left to guard, it must not keep its worker waiting
         if work.ends_node and outcome.get("exit_code") is not None:
             in_background(self._save_the_result)  # a limit may end the node before anybody comes
         if self._is_left_unattended():
             self._end_the_node()
 
     def abandon(self) -> None:
-        """For a steward. On a node that is not its to end, the next controller starts it anew."""
+        """For a worker. On a node that is not its to end, the next controller starts it anew."""
         self._save(outputs_too=False)
         if self._work.ends_node:
             self._reporter.report(phase="ended", interrupted="node-lost")
@@ -92,7 +92,7 @@ class Ending:
             time.sleep(min(left, _LIMIT_SECONDS))
 
     def _save_the_result(self) -> None:
-        while self._reporter.keepsakes and not self._save(outputs_too=True):
+        while self._reporter.artifacts and not self._save(outputs_too=True):
             time.sleep(_RETRY_SECONDS)
 
     def _is_left_unattended(self) -> bool:
@@ -103,7 +103,7 @@ class Ending:
                 attempt.held.unlink(missing_ok=True)
                 give_up_at = time.monotonic() + self._work.unattended_seconds
             elif time.monotonic() >= give_up_at:
-                if not self._reporter.keepsakes or self._saved or self._save(outputs_too=True):
+                if not self._reporter.artifacts or self._saved or self._save(outputs_too=True):
                     return True
                 give_up_at = time.monotonic() + _RETRY_SECONDS  # the disk has the only copy
             if self._is_doomed() and not is_doomed:
@@ -116,16 +116,16 @@ class Ending:
         return self._interruptions.noticed or self._interruptions.at_the_limit()
 
     def _save(self, *, outputs_too: bool) -> bool:
-        if (keepsakes := self._reporter.keepsakes) is None:
+        if (artifacts := self._reporter.artifacts) is None:
             return False
         try:
             with self._storing:
                 if self._saved:
                     return True
-                keepsakes.write_files(self._work, outputs_too=outputs_too)
+                artifacts.write_files(self._work, outputs_too=outputs_too)
                 self._saved = outputs_too
         except (GpufleetError, OSError) as error:
-            self._output.warn_once("keepsakes", f"the outputs are not in the store: {error}")
+            self._output.warn_once("artifacts", f"the outputs are not in the store: {error}")
             return False
         if outputs_too:
             self._reporter.store(saved=True)

@@ -57,8 +57,8 @@ class Interruptions:
         self.checkpoint_wanted = threading.Event()
         self.alarm, self._sound_the_alarm = os.pipe()
         """Readable from the first interruption on."""
-        self._work, self._steward = work, work.attempt if work.is_steward else work.steward
-        self._order_folders = [work.attempt, *filter(None, [work.steward])]
+        self._work, self._worker = work, work.attempt if work.is_steward else work.worker
+        self._order_folders = [work.attempt, *filter(None, [work.worker])]
         self._limit = work.limit and _Deadlines.of(work.limit, received_at)
         self._given_limit, self._seconds_lost, self._lost_at = self._limit, 0.0, 0.0
         self._lock = threading.RLock()  # a signal handler may come in while it is held
@@ -110,7 +110,7 @@ class Interruptions:
             self._renew_the_limit()
 
     def _renew_the_limit(self) -> None:
-        if self._steward and (told := read_json(self._steward.limit, None)):
+        if self._worker and (told := read_json(self._worker.limit, None)):
             self._given_limit = _Deadlines.of(**told)
         if (limit := self._given_limit) and self._seconds_lost:
             # Never into the past, so that the job keeps its time for a last checkpoint.

@@ -149,12 +149,12 @@ class AttemptFolder:
 
     @property
     def trials(self) -> Path:
-        """A steward's: links to the folders of its trials."""
+        """A worker's: links to the folders of its trials."""
         return self.path / "trials"
 
     @property
     def limit(self) -> Path:
-        """A steward's: its limit as last told, which moves when another node is released."""
+        """A worker's: its limit as last told, which moves when another node is released."""
         return self.path / "limit"
 
     @property

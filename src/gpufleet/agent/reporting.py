@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from gpufleet.agent.keepsakes import Keepsakes
+from gpufleet.agent.artifacts import Artifacts
 from gpufleet.agent.layout import AttemptFolder
 from gpufleet.parallel import in_background
 from gpufleet.store import StoreError
@@ -17,7 +17,7 @@ _BALLAST_BYTES = 1 << 16
 
 class Reporter:
     def __init__(self, attempt: AttemptFolder) -> None:
-        self.keepsakes: Keepsakes | None = None
+        self.artifacts: Artifacts | None = None
         self._attempt = attempt
         self._state: dict[str, Any] = {}
         self._is_written = True
@@ -26,7 +26,7 @@ class Reporter:
         self._ballast = attempt.path / "ballast"
         with suppress(OSError):
             self._ballast.write_bytes(b"x" * _BALLAST_BYTES)
-        in_background(self._pulse)
+        in_background(self._heartbeat)
 
     def report(self, **changes: Any) -> None:
         with self._lock:
@@ -36,10 +36,10 @@ class Reporter:
                 self._ballast.unlink(missing_ok=True)
                 self._is_written = self._write()
 
-    def start_storing(self, keepsakes: Keepsakes, every_seconds: float) -> None:
+    def start_storing(self, artifacts: Artifacts, every_seconds: float) -> None:
         """Raises StoreError if this node cannot write to the store."""
-        keepsakes.write_state(self._stored())
-        self.keepsakes = keepsakes
+        artifacts.write_state(self._stored())
+        self.artifacts = artifacts
 
         def repeat() -> None:
             while True:
@@ -51,9 +51,9 @@ class Reporter:
     def store(self, **changes: Any) -> None:
         with self._lock:
             self._state.update(changes)
-        if self.keepsakes:
+        if self.artifacts:
             with self._storing, suppress(StoreError):
-                self.keepsakes.write_state(self._stored())
+                self.artifacts.write_state(self._stored())
 
     def _stored(self) -> dict[str, Any]:
         with self._lock:
@@ -66,7 +66,7 @@ class Reporter:
             return False
         return True
 
-    def _pulse(self) -> None:
+    def _heartbeat(self) -> None:
         while True:
             if not self._is_written:  # the job took the ballast's room too
                 self.report()

@@ -13,11 +13,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from gpufleet.agent import job_interface, layout, stewarding, workspace
+from gpufleet.agent import layout, workers
 from gpufleet.agent.assignment import Assignment
-from gpufleet.agent.environment import node_environment, with_job_python, with_job_variables
+from gpufleet.agent.job import interface, workspace
+from gpufleet.agent.job.environment import node_environment, with_job_python, with_job_variables
 from gpufleet.agent.layout import AttemptFolder, is_locked
-from gpufleet.agent.pacing import Pace
+from gpufleet.agent.polling import Pace
 from gpufleet.agent.processes import in_tmux
 
 _PATIENCE_SECONDS = 60
@@ -26,12 +27,12 @@ _PATIENCE_SECONDS = 60
 def start(work: Assignment, code: IO[bytes], received_at: float) -> None:
     for number in range(1, work.number):
         dismiss(replace(work, number=number).attempt)
-    if work.steward:
-        stewarding.admit(work)
+    if work.worker:
+        workers.admit(work)
     else:
         workspace.receive_code(work.job, code, work.written_paths)
     node = node_environment(login=work.cloud != "local")
-    ours = job_interface.install(work)
+    ours = interface.install(work)
     if work.image:  # the job's own variables are added in the container
         environment = node | {"PYTHONUNBUFFERED": "1"} | ours
     else:
@@ -63,7 +64,7 @@ def _start_supervisor(
     attempt: AttemptFolder, node: dict[str, str], request: dict[str, Any]
 ) -> None:
     attempt.request.unlink(missing_ok=True)
-    (attempt.path / layout.TMUX_SOCKET).unlink(missing_ok=True)  # a last steward may be leaving
+    (attempt.path / layout.TMUX_SOCKET).unlink(missing_ok=True)  # a last worker may be leaving
     os.mkfifo(attempt.request, 0o600)
     # Relative paths, because tmux gives a meaning to `#` and `;` in its arguments.
     home = os.path.relpath(Path.cwd(), attempt.path)

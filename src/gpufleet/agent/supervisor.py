@@ -14,20 +14,21 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from gpufleet.agent import imaging, inputs, memory, stewarding
+from gpufleet.agent import criu, memory, workers
 from gpufleet.agent.assignment import Assignment
-from gpufleet.agent.containers import ContainerScripts
+from gpufleet.agent.checkpointing.saving import Saving
 from gpufleet.agent.ending import Ending
 from gpufleet.agent.interruption import GRACE_SECONDS, Interruptions
-from gpufleet.agent.job_checks import JobChecks
+from gpufleet.agent.job import inputs
+from gpufleet.agent.job.checks import JobChecks
+from gpufleet.agent.job.containers import ContainerScripts
+from gpufleet.agent.job.output import JobOutput
+from gpufleet.agent.job.scripts import Scripts
+from gpufleet.agent.job.setup import set_up
 from gpufleet.agent.layout import AttemptFolder, read_json, write_json
 from gpufleet.agent.messages import Address, serve
-from gpufleet.agent.output import JobOutput
-from gpufleet.agent.pacing import Pace
+from gpufleet.agent.polling import Pace
 from gpufleet.agent.reporting import Reporter
-from gpufleet.agent.saving import Saving
-from gpufleet.agent.scripts import Scripts
-from gpufleet.agent.setup import set_up
 from gpufleet.agent.traffic import Traffic
 from gpufleet.checkpoint import Damaged
 from gpufleet.errors import GpufleetError
@@ -46,7 +47,7 @@ def supervise(attempt: AttemptFolder) -> None:
         fcntl.flock(alive, fcntl.LOCK_EX)
         request = json.loads(attempt.request.read_text())
         work = Assignment(**request["assignment"])
-        kind = _Steward if work.is_steward else _Supervisor
+        kind = _Worker if work.is_steward else _Supervisor
         kind(work, request["environment"], request["received_at"]).run()
 
 
@@ -71,7 +72,7 @@ class _Supervisor:
     def run(self) -> None:
         in_background(self._interruptions.watch_the_cloud)
         in_background(self._ending.end_the_node_on_time)
-        if self._work.steward:
+        if self._work.worker:
             in_background(self._ending.keep_storing_the_log)
         outcome = self._outcome()
         self._reporter.report(phase="draining", ended_at=time.time(), **outcome)
@@ -136,7 +137,7 @@ class _Supervisor:
         work.attempt.address.touch(0o600)
         work.attempt.address.write_text(f"{address.port} {address.token}\n")
         self._reporter.report(phase="ready", address=address)
-        self._wait_until(lambda: bool(work.steward) or work.attempt.go.exists())
+        self._wait_until(lambda: bool(work.worker) or work.attempt.go.exists())
         self._peers = [Address(*peer) for peer in read_json(work.attempt.go, [address])]
         self._peers[work.rank] = address
         self._traffic.meet(self._peers)
@@ -158,7 +159,7 @@ class _Supervisor:
         if work.store:
             self._saving = Saving(work, self._output, self._fail, self._traffic)
             self._environment.update(self._saving.restore(self._reporter))
-        if work.image_interval and (obstacle := imaging.incompatibility(self._environment)):
+        if work.image_interval and (obstacle := criu.incompatibility(self._environment)):
             raise GpufleetError(f"`mode: process` cannot work on rank {work.rank}: {obstacle}")
 
     def _run_script(self, text: str) -> int:
@@ -221,11 +222,11 @@ class _Supervisor:
             self._interruptions.interrupt("failed", GRACE_SECONDS)
 
 
-class _Steward(_Supervisor):
+class _Worker(_Supervisor):
     def _run(self) -> int:
         self._step = "run"
         self._reporter.report(phase="running")
-        self._wait_until(stewarding.Attendance(self._work).is_abandoned)
+        self._wait_until(workers.IdleTimer(self._work).is_abandoned)
         return 0
 
     def _drain(self, exit_code: int | None) -> bool:
@@ -235,7 +236,7 @@ class _Steward(_Supervisor):
             with suppress(OSError):  # the controller tells them too
                 write_json(attempt.stop, order | {"alone": False})
         pace = Pace()
-        while stewarding.has_live_trials(attempt):
+        while workers.has_live_trials(attempt):
             pace.rest()
         return True
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from gpufleet.checkpoint import manifest
+from gpufleet.checkpoint.deduplication import likely_sources
 from gpufleet.checkpoint.download import download
 from gpufleet.checkpoint.entries import Checkpoint, Part
 from gpufleet.checkpoint.history import History
-from gpufleet.checkpoint.lending import likely_lenders
 from gpufleet.checkpoint.log import Log
 from gpufleet.checkpoint.upload import Decide, Upload, publish
 from gpufleet.store import Store
@@ -23,7 +23,7 @@ def copy(
     def copy_part(upload: Upload, part: Part) -> Part:
         live = target_log.read().live_parts()
         itself = [part] if part in live else []
-        upload.borrow_from(itself + likely_lenders(live, part.rank))
+        upload.borrow_from(itself + likely_sources(live, part.rank))
         original = manifest.load(source, part)
         missing = {digest: at for digest, at in original.places.items() if not upload.has(digest)}
         download(source, missing, upload.send, live_in_source)

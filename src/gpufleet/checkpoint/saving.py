@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from gpufleet.checkpoint import manifest
 from gpufleet.checkpoint.chunking import cut
+from gpufleet.checkpoint.deduplication import likely_sources
 from gpufleet.checkpoint.entries import Checkpoint, Entry, Part, Round, Void
 from gpufleet.checkpoint.errors import Conflict, Damaged, NotInStore
 from gpufleet.checkpoint.history import History
-from gpufleet.checkpoint.lending import likely_lenders
 from gpufleet.checkpoint.log import Log
 from gpufleet.checkpoint.manifest import Item, Manifest
 from gpufleet.checkpoint.source import Source
@@ -71,8 +71,8 @@ class Save:
 
         def fill(upload: Upload) -> Decide:
             nonlocal described
-            lenders = likely_lenders(self._log.read().live_parts(), self._writer.rank)
-            upload.borrow_from(lenders, needed)
+            sources = likely_sources(self._log.read().live_parts(), self._writer.rank)
+            upload.borrow_from(sources, needed)
             if not all(map(upload.has, needed)):
                 raise NotInStore("the store lacks some files of the save before this one")
             items = [*cut(source, upload.send), *unchanged.items]

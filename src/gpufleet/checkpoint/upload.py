@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 
-from gpufleet.checkpoint import layout, lending, manifest
+from gpufleet.checkpoint import deduplication, layout, manifest
 from gpufleet.checkpoint.download import are_sound
 from gpufleet.checkpoint.entries import Entry, Part
 from gpufleet.checkpoint.errors import Damaged
@@ -36,20 +36,20 @@ class Upload:
         self._own: Places = {}
         self._borrowable: Places = {}
         self._borrowed: set[Pack] = set()
-        self._lenders: set[Part] = set()
+        self._sources: set[Part] = set()
         self._sound: set[Pack] = set()
         self._marker = f"{layout.SAVING}/{self.id}-0"
         store.put(self._marker, b"")
 
     def start_over(self, may_borrow: bool) -> None:
         """What it has sent itself stays good."""
-        self._borrowable, self._borrowed, self._lenders = {}, set(), set()
-        self._sound = lending.sound_packs(self._store) if may_borrow else set()
+        self._borrowable, self._borrowed, self._sources = {}, set(), set()
+        self._sound = deduplication.sound_packs(self._store) if may_borrow else set()
 
-    def borrow_from(self, lenders: Sequence[Part], needed: Container[str] = ()) -> None:
+    def borrow_from(self, sources: Sequence[Part], needed: Container[str] = ()) -> None:
         if self._sound:
-            self._lenders.update(lenders)
-            self._borrowable = lending.borrowable(self._store, lenders, self._sound, needed)
+            self._sources.update(sources)
+            self._borrowable = deduplication.borrowable(self._store, sources, self._sound, needed)
 
     def has(self, digest: str) -> bool:
         return digest in self._own or digest in self._borrowable
@@ -77,7 +77,7 @@ class Upload:
         self._borrowable = {}
         packs = {place.pack for place in places.values()}
         borrowed = {pack for pack in packs if layout.upload_of(pack.name) != self.id}
-        self._read_back(places, lending.due_for_reading(borrowed, self._turn))
+        self._read_back(places, deduplication.due_for_reading(borrowed, self._turn))
         self._borrowed |= borrowed
         described = trees._replace(places=places)
         name, data = self._new_name(), manifest.encode(described)
@@ -89,7 +89,7 @@ class Upload:
         if self.id in history.abandoned:
             return False
         live = history.live_parts()
-        if self._lenders.issubset(live):
+        if self._sources.issubset(live):
             return True
         unheld = set(self._borrowed)
         for part in live:

@@ -9,6 +9,7 @@ from gpufleet.cli import (
     account,
     bench,
     checkpoints,
+    controller_node,
     down,
     fleets,
     init,
@@ -21,13 +22,12 @@ from gpufleet.cli import (
     run_report,
     setup,
     simulate,
-    station,
     steering,
     sweeps,
 )
 from gpufleet.cli.output import send_log_to_stderr
-from gpufleet.collector import collect_rarely
 from gpufleet.errors import GpufleetError
+from gpufleet.gc_tuning import collect_rarely
 from gpufleet.open_files import allow_many_open_files
 
 
@@ -37,7 +37,18 @@ def app() -> None:
     send_log_to_stderr()
 
 
-_MODULES = (market, fleets, down, jobs, sweeps, steering, checkpoints, interactive, ray, station)
+_MODULES = (
+    market,
+    fleets,
+    down,
+    jobs,
+    sweeps,
+    steering,
+    checkpoints,
+    interactive,
+    ray,
+    controller_node,
+)
 for module in (*_MODULES, bench, probe, simulate, account, run_report, review, init, setup):
     for command in module.COMMANDS:
         app.add_command(command)

@@ -27,7 +27,7 @@ def status(name: str | None, json: bool, watch: bool) -> None:
     from dataclasses import asdict
 
     from gpufleet.cli.watch import keep_showing, node_counts
-    from gpufleet.control.overview import Status, overview
+    from gpufleet.control.views.status import Status, overview
     from gpufleet.fleet.kept_files import retain_all_kept_files
     from gpufleet.stack.lookup import current_backend
 
@@ -86,7 +86,7 @@ def cost(json: bool) -> None:
     """Total the spend by job, stack and month."""
     from dataclasses import asdict
 
-    from gpufleet.control.spend import read_charges, totals
+    from gpufleet.control.views.spend import read_charges, totals
     from gpufleet.stack.lookup import current_backend
 
     found = totals(read_charges(current_backend()))

@@ -20,7 +20,7 @@ from gpufleet.progress import log
 if TYPE_CHECKING:
     from gpufleet.benchmarks.request import Request
     from gpufleet.benchmarks.results import Results
-    from gpufleet.benchmarks.sites import Site
+    from gpufleet.benchmarks.sites import ConnectedPlace
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -171,14 +171,14 @@ def generate_report(request: Request, json: bool) -> None:
 
 
 @contextmanager
-def _site(request: Request) -> Iterator[Site]:
-    from gpufleet.benchmarks.sites import Site
+def _site(request: Request) -> Iterator[ConnectedPlace]:
+    from gpufleet.benchmarks.sites import ConnectedPlace
     from gpufleet.stack.access import FleetAccess
 
     stack, fleet = request.fleet, request.place.inventory
     access = FleetAccess(fleet, stack.backend.records) if stack and fleet else None
     try:
-        yield Site(request.place, stack, access)
+        yield ConnectedPlace(request.place, stack, access)
     finally:
         if access:
             access.close()

@@ -11,16 +11,16 @@ from typing import Any
 
 from gpufleet.cli.interrupts import cancel_on_interrupt
 from gpufleet.cli.output import job_lines_to_stderr, price
-from gpufleet.control.collect import submitted_here
+from gpufleet.control.attempt.collect import submitted_here
+from gpufleet.control.attempt.resuming import newest_checkpoint
 from gpufleet.control.controller import Controller
-from gpufleet.control.logs import show_logs
-from gpufleet.control.overview import is_controlled
+from gpufleet.control.controller_node import lock
+from gpufleet.control.controller_node.building import NewControllerNode
 from gpufleet.control.ports import forwarding
-from gpufleet.control.resuming import newest_checkpoint
 from gpufleet.control.shutdown import cancel_run, wind_up
-from gpufleet.control.state import Run, Step, next_step, replay
-from gpufleet.control.station import lock
-from gpufleet.control.station.building import NewStation
+from gpufleet.control.state import RunState, Step, next_step, replay
+from gpufleet.control.views.logs import show_logs
+from gpufleet.control.views.status import is_controlled
 from gpufleet.errors import GpufleetError
 from gpufleet.home import home
 from gpufleet.market.appraisal import Survey
@@ -32,7 +32,7 @@ from gpufleet.stack.process import Cancelled
 
 def drive(
     backend: Backend, record: RunRecord, output: Path | None, survey: Survey | None = None
-) -> Run:
+) -> RunState:
     with saying_what_bills(record):
         lock.outlast(backend, record, job_lines_to_stderr)
         if is_controlled(run := replay(record.journal.events)):
@@ -52,45 +52,49 @@ def drive(
         return wind_up(backend, record, output)
 
 
-def leave_to(station: NewStation, submit: Callable[[], RunRecord], backend: Backend) -> Run:
-    """The run is submitted only once its station stands. If that fails, neither is left."""
+def leave_to(
+    controller_node: NewControllerNode, submit: Callable[[], RunRecord], backend: Backend
+) -> RunState:
+    """The run is submitted only once its controller node stands. If that fails, neither is left."""
     record = None
-    station.make_room()
+    controller_node.make_room()
     with cancel_on_interrupt() as cancel:
         try:
-            built = station.build(cancel)
+            built = controller_node.build(cancel)
             if not cancel.is_set():
                 record = submit()
             if record and not cancel.is_set():
-                station.hand_over(built, record)
+                controller_node.hand_over(built, record)
             if record is None or cancel.is_set():
                 raise Cancelled("cancelled")
         except Exception:
-            _take_back(station, record, backend)
+            _take_back(controller_node, record, backend)
             raise
     log.info("The controller runs on %s, so this machine may be shut.", built.nodes[0].id)
     log.info("When the run is over, fetch its outputs with: gpufleet attach %s", record.name)
     return replay(record.journal.events)
 
 
-def _take_back(station: NewStation, record: RunRecord | None, backend: Backend) -> None:
+def _take_back(
+    controller_node: NewControllerNode, record: RunRecord | None, backend: Backend
+) -> None:
     """Only warns, so as not to hide the error that led here."""
     try:
         if record:
             record.request_cancel()
-        station.give_up(record)
+        controller_node.give_up(record)
         if record:
             cancel_run(backend, record, job_lines_to_stderr)
     except GpufleetError as error:
         log.warning("%s\nSomething may still bill; see `gpufleet status`.", error)
 
 
-def detach(backend: Backend, record: RunRecord, output: Path | None) -> Run:
+def detach(backend: Backend, record: RunRecord, output: Path | None) -> RunState:
     """Leaves the run to a controller in the background, once that has taken hold."""
     run = replay(record.journal.events)
-    diary = home() / "controllers" / f"{run.submitted.run_id}.log"
-    diary.parent.mkdir(parents=True, exist_ok=True)
-    with saying_what_bills(record), diary.open("ab") as sink:
+    controller_log = home() / "controllers" / f"{run.submitted.run_id}.log"
+    controller_log.parent.mkdir(parents=True, exist_ok=True)
+    with saying_what_bills(record), controller_log.open("ab") as sink:
         if is_controlled(run) or lock.is_held(record):
             return run
         child = subprocess.Popen(
@@ -106,8 +110,8 @@ def detach(backend: Backend, record: RunRecord, output: Path | None) -> Run:
             time.sleep(0.05)
         record.journal.catch_up()
         if child.returncode is not None and not replay(record.journal.events).finished:
-            raise GpufleetError(f"the controller did not start; see {diary}")
-    log.info("The controller runs in the background, and writes to %s", diary)
+            raise GpufleetError(f"the controller did not start; see {controller_log}")
+    log.info("The controller runs in the background, and writes to %s", controller_log)
     return replay(record.journal.events)
 
 
@@ -127,7 +131,7 @@ def saying_what_bills(record: RunRecord) -> Iterator[None]:
         raise
 
 
-def _still_billing(run: Run) -> str:
+def _still_billing(run: RunState) -> str:
     name = run.job.name
     rate = run.bill.usd_per_hour and price(run.bill.usd_per_hour, run.simulated)
     lines = [
@@ -141,7 +145,7 @@ def _still_billing(run: Run) -> str:
     return "\n".join(lines)
 
 
-def summary(run: Run) -> str:
+def summary(run: RunState) -> str:
     now, verdict = time.time(), run.verdict
     if verdict is None:
         name = run.job.name
@@ -172,7 +176,7 @@ def summary(run: Run) -> str:
     return "\n".join(lines)
 
 
-def as_json(run: Run) -> dict[str, Any]:
+def as_json(run: RunState) -> dict[str, Any]:
     now, current = time.time(), next_step(run)
     output = run.collected.output if run.collected else run.submitted.output
     return {

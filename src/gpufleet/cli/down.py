@@ -31,7 +31,7 @@ def down(
     """
     from gpufleet.cli.controlling import saying_what_bills, summary
     from gpufleet.control.names import find_run, what_down_ends
-    from gpufleet.control.shutdown import cancel_run, is_left_by_a_station, wind_up
+    from gpufleet.control.shutdown import cancel_run, is_left_by_a_controller_node, wind_up
     from gpufleet.fleet.repair import forget_unreachable_leases
     from gpufleet.fleet.teardown import tear_down
     from gpufleet.stack.lookup import current_backend
@@ -40,7 +40,7 @@ def down(
     click.get_current_context().with_resource(only_ending())
     backend = current_backend()
     ending = what_down_ends(backend, name, sure_of_stack=yes)
-    if (last := find_run(backend, name)) and is_left_by_a_station(last):
+    if (last := find_run(backend, name)) and is_left_by_a_controller_node(last):
         run = wind_up(backend, last, output)
         print(with_trials(run, summary(run)))
     if ending is None:

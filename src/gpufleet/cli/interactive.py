@@ -15,7 +15,7 @@ from gpufleet.progress import counted, log
 
 if TYPE_CHECKING:
     from gpufleet.control.named_fleet import NamedFleet
-    from gpufleet.interactive.commands import Outcome
+    from gpufleet.interactive.commands import CommandResult
     from gpufleet.spec.inventory import Node
 
 
@@ -104,7 +104,7 @@ def ssh_config(name: str) -> None:
         )
 
 
-def _run_aloud(fleet: NamedFleet, nodes: list[Node], command: str) -> list[Outcome]:
+def _run_aloud(fleet: NamedFleet, nodes: list[Node], command: str) -> list[CommandResult]:
     from gpufleet.control.log_lines import LogLines
     from gpufleet.interactive.commands import run_on_nodes
 
@@ -118,7 +118,7 @@ def _run_aloud(fleet: NamedFleet, nodes: list[Node], command: str) -> list[Outco
     return outcomes
 
 
-def _run_for_json(fleet: NamedFleet, nodes: list[Node], command: str) -> list[Outcome]:
+def _run_for_json(fleet: NamedFleet, nodes: list[Node], command: str) -> list[CommandResult]:
     from gpufleet.interactive.commands import run_on_nodes
 
     out, err = ({node.rank: bytearray() for node in nodes} for _ in range(2))

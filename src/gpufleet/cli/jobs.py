@@ -14,10 +14,10 @@ from gpufleet.errors import BadInput
 from gpufleet.progress import log
 
 if TYPE_CHECKING:
+    from gpufleet.control.controller_node.building import NewControllerNode
     from gpufleet.control.lineage import Inheritance
-    from gpufleet.control.state import Run
-    from gpufleet.control.station.building import NewStation
-    from gpufleet.control.submission import Plan, Submission
+    from gpufleet.control.state import RunState
+    from gpufleet.control.submission import RunPlan, Submission
     from gpufleet.records.runs import RunRecord
 
 
@@ -76,12 +76,14 @@ def run(
                 f"Run `gpufleet down {earlier.name}` first, or pass --fresh."
             )
         if controller == "cloud":
-            _require_a_station(earlier)
+            _require_a_controller_node(earlier)
         record = _reattach(submission, earlier, resume)
     else:
         submission.check()
         inherited = submission.inheritance(Wish(resume, fresh, from_step, dry_run))
-        station = _new_station(submission, inherited, catalog) if controller == "cloud" else None
+        controller_node = (
+            _new_controller_node(submission, inherited, catalog) if controller == "cloud" else None
+        )
         plan = submission.plan(catalog, wait or 0)
         _present(submission, plan, ask=not (yes or dry_run))
         if dry_run:
@@ -93,9 +95,11 @@ def run(
             log.info("%s", controlling.summary(ended))
         else:
             wind_up_the_last(backend, submission.key)
-        if station:
+        if controller_node:
             left = controlling.leave_to(
-                station, lambda: submission.submit(plan, inherited, station.node), backend
+                controller_node,
+                lambda: submission.submit(plan, inherited, controller_node.node),
+                backend,
             )
             report_and_exit(left, json)
         record, survey = submission.submit(plan, inherited), plan.survey
@@ -126,7 +130,7 @@ def attach(name: str, output: Path | None, json: bool) -> None:
 def logs(name: str, follow: bool, node: int | None, trial: int | None) -> None:
     """Print a run's output, during the run or after it."""
     from gpufleet.control import names
-    from gpufleet.control.logs import show_logs
+    from gpufleet.control.views.logs import show_logs
     from gpufleet.stack.lookup import current_backend
 
     record = names.require_run(current_backend(), name)
@@ -146,9 +150,9 @@ def _reattach(submission: Submission, earlier: RunRecord, resume: bool) -> RunRe
     return earlier
 
 
-def _require_a_station(earlier: RunRecord) -> None:
+def _require_a_controller_node(earlier: RunRecord) -> None:
     """A new one could not log in to the nodes that are up."""
-    from gpufleet.control.station import lock
+    from gpufleet.control.controller_node import lock
 
     if not lock.is_held(earlier):
         raise BadInput(
@@ -158,31 +162,33 @@ def _require_a_station(earlier: RunRecord) -> None:
         )
 
 
-def _new_station(
+def _new_controller_node(
     submission: Submission, inherited: Inheritance | None, catalog: Path | None
-) -> NewStation:
+) -> NewControllerNode:
     from gpufleet.cli.consent import announce
-    from gpufleet.control.station.building import NewStation
+    from gpufleet.control.controller_node.building import NewControllerNode
 
     if catalog:
         raise BadInput("a controller in the cloud fetches its own prices; leave out --catalog")
-    resumes_from = [inherited.store] if inherited else submission.lineup.stores
-    station = NewStation(submission.backend, submission.key, submission.job, resumes_from)
-    announce(station.name, station.proposal)
+    resumes_from = [inherited.store] if inherited else submission.trial_plan.stores
+    controller_node = NewControllerNode(
+        submission.backend, submission.key, submission.job, resumes_from
+    )
+    announce(controller_node.name, controller_node.proposal)
     log.info(
         "That node counts towards the budget. Its role may build and remove fleets, as you may."
     )
-    return station
+    return controller_node
 
 
-def _present(submission: Submission, plan: Plan, *, ask: bool) -> None:
+def _present(submission: Submission, plan: RunPlan, *, ask: bool) -> None:
     from gpufleet.cli.consent import agree_to_launch, announce
 
     job, proposal = submission.job, plan.proposal
     if proposal:
         announce(job.name, proposal)
         if job.matrix:
-            sweeps.announce(job, submission.lineup, proposal.offer.gpu)
+            sweeps.announce(job, submission.trial_plan, proposal.offer.gpu)
         if proposal.nodes > 1 and not plan.has_shared_files and "GPUFLEET_SHARED" in job.run:
             log.warning(
                 "the fleet has no shared_storage, so each node has its own $GPUFLEET_SHARED"
@@ -202,7 +208,7 @@ def _warn_about_spot(submission: Submission) -> None:
         log.info("The shared files are scratch: a move to another region would lose them.")
 
 
-def _report_plan(submission: Submission, plan: Plan, json: bool) -> None:
+def _report_plan(submission: Submission, plan: RunPlan, json: bool) -> None:
     if not json:
         print("Dry run: nothing was created.")
         return
@@ -220,7 +226,7 @@ def _report_plan(submission: Submission, plan: Plan, json: bool) -> None:
             "simulated": proposal.offer.simulated,
             "placement": proposal.offer.as_json(),
         }
-    if trials := submission.lineup.trials:
+    if trials := submission.trial_plan.trials:
         report["trials"] = [
             {
                 "trial": trial.number,
@@ -232,7 +238,7 @@ def _report_plan(submission: Submission, plan: Plan, json: bool) -> None:
     print_json(report)
 
 
-def report_and_exit(run: Run, json: bool) -> None:
+def report_and_exit(run: RunState, json: bool) -> None:
     from gpufleet.cli.controlling import as_json, summary
 
     if json:

@@ -16,7 +16,7 @@ from gpufleet.control.doctor import report
 from gpufleet.control.doctor.checks import RunChecks, blaming_the_storage, check_a_run
 from gpufleet.control.doctor.jobs import LIFETIME_SECONDS, Kind, write_job
 from gpufleet.control.shutdown import cancel_run
-from gpufleet.control.submission import Plan, Submission
+from gpufleet.control.submission import RunPlan, Submission
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.overheads import planned_overheads
 from gpufleet.progress import dollars, duration, log
@@ -28,7 +28,7 @@ _LABELS: dict[Kind, str] = {"shared": "", "unshared": "", "spot": "spot ", "gpu"
 
 class _Planned(NamedTuple):
     submission: Submission
-    plan: Plan
+    plan: RunPlan
     usd_per_hour: float
 
 

@@ -28,9 +28,9 @@ from gpufleet.spec.terms import (
 )
 
 if TYPE_CHECKING:
-    from gpufleet.benchmarks.probe.figures import By
-    from gpufleet.benchmarks.probe.plan import Plan
-    from gpufleet.benchmarks.probe.reading import Reading
+    from gpufleet.fleet.probe.figures import By
+    from gpufleet.fleet.probe.plan import ProbePlan
+    from gpufleet.fleet.probe.reading import Reading
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _VIEWS: tuple[By, ...] = ("cloud", "place", "hour")
@@ -118,9 +118,9 @@ def run(
     json: bool,
 ) -> None:
     """Launch like nodes in each place at the same random moments, time them, and delete them."""
-    from gpufleet.benchmarks.probe import credentials
-    from gpufleet.benchmarks.probe.places import choose_places, like_for_like
-    from gpufleet.benchmarks.probe.plan import Plan
+    from gpufleet.fleet.probe import credentials
+    from gpufleet.fleet.probe.places import choose_places, like_for_like
+    from gpufleet.fleet.probe.plan import ProbePlan
     from gpufleet.fleet.survey import current_rates
     from gpufleet.market.sources import load_catalog
 
@@ -131,7 +131,7 @@ def run(
     credentials.adopt(credentials.read_env_file(env_file) if env_file else {}, os.environ)
     candidates = like_for_like(load_catalog(clouds or RENTED, catalog), gpu, market)
     places = choose_places(candidates, patterns, clouds or (() if patterns else RENTED))
-    plan = Plan(places, nodes, daily_samples, timeout, budget_usd, current_rates(), rounds)
+    plan = ProbePlan(places, nodes, daily_samples, timeout, budget_usd, current_rates(), rounds)
     _announce(plan)
     result = {} if dry_run else _carry_out(plan, output, ssh_cidrs, ask=not yes)
     if json:
@@ -139,7 +139,7 @@ def run(
         print_json({"offers": offers, "usd_per_day": plan.usd_per_day, **result})
 
 
-def _announce(plan: Plan) -> None:
+def _announce(plan: ProbePlan) -> None:
     rows = [offer_cells(each.offer) for place in plan.places for each in place.candidates]
     simulated = all(place.cloud == "local" for place in plan.places)
     log.info("%s", table([OFFER_HEADINGS, *rows]))
@@ -154,12 +154,14 @@ def _announce(plan: Plan) -> None:
     )
 
 
-def _carry_out(plan: Plan, output: Path, cidrs: tuple[str, ...], *, ask: bool) -> dict[str, object]:
-    from gpufleet.benchmarks.probe.campaign import carry_out
-    from gpufleet.benchmarks.probe.logbook import open_logbook
+def _carry_out(
+    plan: ProbePlan, output: Path, cidrs: tuple[str, ...], *, ask: bool
+) -> dict[str, object]:
     from gpufleet.cli.interrupts import cancel_on_interrupt, interruptible
     from gpufleet.clouds import adapter_for
-    from gpufleet.fleet.probing import Prober
+    from gpufleet.fleet.probe.campaign import carry_out
+    from gpufleet.fleet.probe.launching import Prober
+    from gpufleet.fleet.probe.logbook import open_logbook
     from gpufleet.stack.backend import Backend
     from gpufleet.stack.project import find_project
 
@@ -202,9 +204,9 @@ def _carry_out(plan: Plan, output: Path, cidrs: tuple[str, ...], *, ask: bool) -
 @options.json
 def report(file: Path, by: By | None, html: Path | None, json: bool) -> None:
     """Summarize FILE, from `probe run` or cloud-gpu-reliability, by cloud, zone and hour."""
-    from gpufleet.benchmarks.probe import summary
-    from gpufleet.benchmarks.probe.figures import Figures, as_json
     from gpufleet.files import write_atomically
+    from gpufleet.fleet.probe import summary
+    from gpufleet.fleet.probe.figures import Figures, as_json
 
     if html and html.exists() and file.exists() and html.samefile(file):
         raise BadInput(f"--html would overwrite the records in {file}")
@@ -239,7 +241,7 @@ def export(
     json: bool,
 ) -> None:
     """Turn the trials in FILE into a folder for `gpufleet simulate --traces`."""
-    from gpufleet.benchmarks.probe.export import evidence, from_catalog, traces, write_traces
+    from gpufleet.fleet.probe.export import evidence, from_catalog, traces, write_traces
 
     made = traces(evidence(_read(file).records, gpu, market), tick, from_catalog(catalog))
     paths, ticks = write_traces(made, output), len(made[0]["data"])
@@ -249,7 +251,7 @@ def export(
 
 
 def _read(file: Path) -> Reading:
-    from gpufleet.benchmarks.probe.reading import read_records
+    from gpufleet.fleet.probe.reading import read_records
 
     reading = read_records(file)
     for remark in reading.remarks():

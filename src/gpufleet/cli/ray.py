@@ -14,7 +14,7 @@ from gpufleet.progress import counted, log
 from gpufleet.spec.terms import parse_choice, parse_duration
 
 if TYPE_CHECKING:
-    from gpufleet.resiliency.settings import Catalog, Setting
+    from gpufleet.ray_config.settings import Catalog, Setting
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _CONFIG_MAP_FILE, _CONFIG_MAP_NAME = "system_cm.yaml", "system-config-json"
@@ -92,8 +92,8 @@ def profile(
 ) -> None:
     """Print a profile for --system-config: strict, recommended (the default), relaxed or custom."""
     from gpufleet.files import write_atomically
-    from gpufleet.resiliency import codeflare, formats
-    from gpufleet.resiliency.profiles import PROFILES, system_config
+    from gpufleet.ray_config import codeflare, formats
+    from gpufleet.ray_config.profiles import PROFILES, system_config
 
     if listing:
         listed = table([(known, dumps(config)) for known, config in PROFILES.items()])
@@ -159,11 +159,11 @@ def drill(
     A MODE is a profile, or "defaults" for Ray's own, which overrides leave alone. With none, it
     compares the defaults, strict, recommended and relaxed, in about four minutes.
     """
-    from gpufleet.resiliency import report
-    from gpufleet.resiliency.drill import run_drill
-    from gpufleet.resiliency.installed import has_ray
-    from gpufleet.resiliency.outcomes import Fault
-    from gpufleet.resiliency.profiles import PROFILES, system_config
+    from gpufleet.ray_config import report
+    from gpufleet.ray_config.drill import run_drill
+    from gpufleet.ray_config.installed import has_ray
+    from gpufleet.ray_config.outcomes import Fault
+    from gpufleet.ray_config.profiles import PROFILES, system_config
 
     known = (_DEFAULTS, *PROFILES)
     chosen = [_choice(mode, known) for mode in modes] or [m for m in known if m != "custom"]
@@ -187,14 +187,14 @@ def drill(
 
 
 def _catalog(header: Path | None) -> "Catalog":
-    from gpufleet.resiliency.header import read_header
-    from gpufleet.resiliency.installed import available
+    from gpufleet.ray_config.header import read_header
+    from gpufleet.ray_config.installed import available
 
     return read_header(header) if header else available()
 
 
 def _overrides(conf: Path | None, pairs: Sequence[str], catalog: "Catalog") -> dict[str, str]:
-    from gpufleet.resiliency.overrides import read_overrides
+    from gpufleet.ray_config.overrides import read_overrides
 
     overrides = read_overrides(conf, catalog) if conf else {}
     for pair in pairs:

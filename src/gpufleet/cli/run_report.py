@@ -13,8 +13,8 @@ from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.progress import duration, log
 
 if TYPE_CHECKING:
-    from gpufleet.control.state import Run
-    from gpufleet.control.story import Chapter, Story
+    from gpufleet.control.state import RunState
+    from gpufleet.control.views.timeline import AttemptSpan, Timeline
 
 _HEADINGS = ("Attempt", "Zone", "Market", "Per hour", "From step", "Waited", "Kept", "Lost", "End")
 
@@ -33,10 +33,10 @@ def report(name: str, html: Path | None, json: bool) -> None:
     import time
     from dataclasses import asdict
 
+    from gpufleet.control.attempt.resuming import newest_checkpoint
     from gpufleet.control.names import require_run
-    from gpufleet.control.resuming import newest_checkpoint
     from gpufleet.control.state import replay
-    from gpufleet.control.story import story_of
+    from gpufleet.control.views.timeline import timeline_of
     from gpufleet.files import write_atomically
     from gpufleet.stack.lookup import current_backend
 
@@ -44,21 +44,21 @@ def report(name: str, html: Path | None, json: bool) -> None:
     if (run := replay(journal)).job.matrix:
         raise BadInput(f"{name} is a sweep; its trials are in the table in its output folder")
     saved = newest_checkpoint(run)
-    story = story_of(run, time.time(), saved.at if saved else None, _on_demand_price(run))
+    timeline = timeline_of(run, time.time(), saved.at if saved else None, _on_demand_price(run))
     decisions = [event.in_words() for event in journal if event.kind == "decided"]
     page = html or Path(f"{run.submitted.run_id}.html")
-    write_atomically(page, _page(run, story, decisions))
+    write_atomically(page, _page(run, timeline, decisions))
     log.info("The page is in %s", page)
     if json:
-        totals = {"lost_seconds": story.lost_seconds, "saving": story.saving}
-        print_json({"run_id": run.submitted.run_id, **asdict(story), **totals})
+        totals = {"lost_seconds": timeline.lost_seconds, "saving": timeline.saving}
+        print_json({"run_id": run.submitted.run_id, **asdict(timeline), **totals})
     else:
-        print(table(_rows(run, story)), table(_figures(run, story)), sep="\n\n")
+        print(table(_rows(run, timeline)), table(_figures(run, timeline)), sep="\n\n")
 
 
-def _on_demand_price(run: Run) -> float | None:
+def _on_demand_price(run: RunState) -> float | None:
     """Of the first fleet, at today's list price."""
-    from gpufleet.control.evidence import offer_in
+    from gpufleet.control.spot_history import offer_in
     from gpufleet.market.need import Need
     from gpufleet.market.ranking import candidates
     from gpufleet.market.sources import load_catalog
@@ -78,20 +78,20 @@ def _on_demand_price(run: Run) -> float | None:
     return next((o.usd_per_hour * len(fleet.nodes) for o in offers if o.place == place), None)
 
 
-def _figures(run: Run, story: Story) -> list[tuple[str, str]]:
+def _figures(run: RunState, timeline: Timeline) -> list[tuple[str, str]]:
     figures = [
-        ("Time", duration(story.seconds)),
-        ("Lost work", duration(story.lost_seconds)),
-        ("Cost", price(story.usd, run.simulated)),
+        ("Time", duration(timeline.seconds)),
+        ("Lost work", duration(timeline.lost_seconds)),
+        ("Cost", price(timeline.usd, run.simulated)),
     ]
-    if story.on_demand_usd:
-        figures.append(("On demand", price(story.on_demand_usd, run.simulated)))
-        figures.append(("Saving", f"{story.saving:.0%}"))
+    if timeline.on_demand_usd:
+        figures.append(("On demand", price(timeline.on_demand_usd, run.simulated)))
+        figures.append(("Saving", f"{timeline.saving:.0%}"))
     return figures
 
 
-def _rows(run: Run, story: Story) -> list[tuple[str, ...]]:
-    def cells(each: Chapter) -> tuple[str, ...]:
+def _rows(run: RunState, timeline: Timeline) -> list[tuple[str, ...]]:
+    def cells(each: AttemptSpan) -> tuple[str, ...]:
         spans = (each.started - each.waited_from, each.kept_seconds, each.lost_seconds)
         return (
             str(each.number),
@@ -103,17 +103,17 @@ def _rows(run: Run, story: Story) -> list[tuple[str, ...]]:
             each.end_reason or "running",
         )
 
-    return [_HEADINGS, *map(cells, story.chapters)]
+    return [_HEADINGS, *map(cells, timeline.chapters)]
 
 
-def _page(run: Run, story: Story, decisions: list[str]) -> bytes:
+def _page(run: RunState, timeline: Timeline, decisions: list[str]) -> bytes:
     from itertools import pairwise
 
     from gpufleet.report.page import render
 
-    def bars(each: Chapter) -> list[tuple[float, float, str]]:
+    def bars(each: AttemptSpan) -> list[tuple[float, float, str]]:
         moments = (each.waited_from, each.started, each.kept_until, each.ended)
-        spans = pairwise(round(100 * moment / max(story.seconds, 1), 3) for moment in moments)
+        spans = pairwise(round(100 * moment / max(timeline.seconds, 1), 3) for moment in moments)
         colours = ("#c9cfda", "#1f77b4", "#b3261e")
         return [(*span, colour) for span, colour in zip(spans, colours, strict=True)]
 
@@ -123,10 +123,10 @@ def _page(run: Run, story: Story, decisions: list[str]) -> bytes:
         "run_report.html",
         run_id=run.submitted.run_id,
         outcome=f"{run.submitted.owner}'s run of {run.job.name}: {ending}",
-        figures=_figures(run, story),
-        story=story,
+        figures=_figures(run, timeline),
+        timeline=timeline,
         bars=bars,
-        rows=_rows(run, story),
+        rows=_rows(run, timeline),
         decisions=decisions,
     )
 

@@ -140,7 +140,7 @@ def replay(
     """
     from gpufleet.cli.controlling import drive
     from gpufleet.cli.jobs import report_and_exit
-    from gpufleet.control.pacing.replayed import as_a_rehearsal, problem_of, write_catalog
+    from gpufleet.control.deadline.replayed import as_a_rehearsal, problem_of, write_catalog
     from gpufleet.control.submission import Submission
     from gpufleet.records.events import Replay
 

@@ -9,7 +9,7 @@ from typing import Any
 from gpufleet.cli.output import table
 from gpufleet.files import write_atomically
 from gpufleet.market.simulation.problem import Problem
-from gpufleet.market.simulation.simulator import Outcome
+from gpufleet.market.simulation.simulator import SimulationResult
 from gpufleet.progress import counted, dollars
 
 _TOTALS = {
@@ -20,13 +20,13 @@ _TOTALS = {
 }
 
 
-def many_as_json(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def many_as_json(outcomes: Sequence[SimulationResult]) -> dict[str, Any]:
     starts = [{"start_tick": each.course.problem.start, **each.as_json()} for each in outcomes]
     totals = {key: round(sum(start[key] for start in starts), 6) for key in _TOTALS}
     return {**totals, "finished": all(start["finished"] for start in starts), "starts": starts}
 
 
-def one_as_text(outcome: Outcome) -> str:
+def one_as_text(outcome: SimulationResult) -> str:
     course, problem = outcome.course, outcome.course.problem
     rows = [
         (_hours(start, problem), _hours(end, problem), zone, market)
@@ -42,7 +42,7 @@ def one_as_text(outcome: Outcome) -> str:
     )
 
 
-def many_as_text(outcomes: Sequence[Outcome]) -> str:
+def many_as_text(outcomes: Sequence[SimulationResult]) -> str:
     rows = [
         (
             _hours(each.course.problem.start, each.course.problem),
@@ -57,7 +57,7 @@ def many_as_text(outcomes: Sequence[Outcome]) -> str:
     return f"{starts}\n\n{_costs(many_as_json(outcomes))}"
 
 
-def write_plot(outcome: Outcome, file: Path) -> None:
+def write_plot(outcome: SimulationResult, file: Path) -> None:
     from gpufleet.report.timeline import Span, timeline
 
     course, problem = outcome.course, outcome.course.problem

@@ -40,7 +40,7 @@ def migrate(name: str, to: str | None, json: bool) -> None:
     """Have the run NAME save, and resume it in the best other zone that its fleet allows."""
     from gpufleet.cli import controlling
     from gpufleet.control import names, steering
-    from gpufleet.control.collect import submitted_here
+    from gpufleet.control.attempt.collect import submitted_here
     from gpufleet.control.state import replay
     from gpufleet.stack.lookup import current_backend
 

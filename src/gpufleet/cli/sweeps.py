@@ -13,8 +13,8 @@ from gpufleet.errors import BadInput
 from gpufleet.progress import counted, log
 
 if TYPE_CHECKING:
-    from gpufleet.control.state import Run
-    from gpufleet.control.sweep.lineup import Lineup
+    from gpufleet.control.state import RunState
+    from gpufleet.control.sweep.trial_plan import TrialPlan
     from gpufleet.spec.job import Job
     from gpufleet.spec.terms import Gpu
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def trials(name: str, csv: bool, json: bool) -> None:
     """List each trial of the sweep NAME, during the run or after it."""
     from gpufleet.control import names
-    from gpufleet.control.station.outputs import as_fetched
+    from gpufleet.control.controller_node.outputs import as_fetched
     from gpufleet.control.sweep import results
     from gpufleet.stack.lookup import current_backend
 
@@ -43,22 +43,22 @@ def trials(name: str, csv: bool, json: bool) -> None:
         print(results.as_text(run))
 
 
-def announce(job: Job, lineup: Lineup, gpu: Gpu | None) -> None:
+def announce(job: Job, trial_plan: TrialPlan, gpu: Gpu | None) -> None:
     from gpufleet.spec.sweep import trials_per_node
 
-    trials, each = counted(lineup.to_run, "trial"), trials_per_node(job, gpu)
-    earlier = len(lineup.trials) - lineup.to_run
+    trials, each = counted(trial_plan.to_run, "trial"), trials_per_node(job, gpu)
+    earlier = len(trial_plan.trials) - trial_plan.to_run
     done = f" The other {earlier} finished in an earlier run." if earlier else ""
     log.info("It has %s to run, %d at a time on each node.%s", trials, each, done)
 
 
-def trials_as_json(run: Run) -> dict[str, Any]:
+def trials_as_json(run: RunState) -> dict[str, Any]:
     from gpufleet.control.sweep import results
 
     return {"trials": results.as_json(run)} if run.job.matrix else {}
 
 
-def with_trials(run: Run, summary: str) -> str:
+def with_trials(run: RunState, summary: str) -> str:
     """A sweep's summary comes below its table."""
     from gpufleet.control.sweep import results
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 import click
 
 from gpufleet.cli.output import price, table
-from gpufleet.control.overview import Status
-from gpufleet.control.vitals import Vitals, VitalsReader
+from gpufleet.control.views.metrics import Metrics, MetricsReader
+from gpufleet.control.views.status import Status
 from gpufleet.errors import GpufleetError
 from gpufleet.progress import dollars, duration
 from gpufleet.stack.backend import Backend
@@ -21,7 +21,7 @@ _HEADINGS = ("NAME", "STATE", "NODES", "GPU USE", "CHECKPOINT", "PER HOUR", "SPE
 
 def keep_showing(backend: Backend, look: Callable[[], Sequence[Status]], if_empty: str) -> None:
     """Until Ctrl-C. On a terminal each view replaces the last."""
-    reader = VitalsReader(backend)
+    reader = MetricsReader(backend)
     with suppress(KeyboardInterrupt):
         while True:
             try:
@@ -35,8 +35,8 @@ def keep_showing(backend: Backend, look: Callable[[], Sequence[Status]], if_empt
             time.sleep(_PAUSE_SECONDS)
 
 
-def view(entries: Sequence[tuple[Status, Vitals]], now: float) -> str:
-    rows = [_cells(status, vitals, now) for status, vitals in entries]
+def view(entries: Sequence[tuple[Status, Metrics]], now: float) -> str:
+    rows = [_cells(status, metrics, now) for status, metrics in entries]
     notes = [f"{s.name}: {s.decisions[-1].text}" for s, _ in entries if s.decisions]
     notes += [f"{s.name} has no controller here." for s, _ in entries if s.controlled is False]
     return "\n".join([table([_HEADINGS, *rows]), *notes])
@@ -47,15 +47,15 @@ def node_counts(status: Status) -> str:
     return ", ".join(f"{count} {state}" for state, count in states.items()) or "-"
 
 
-def _cells(status: Status, vitals: Vitals, now: float) -> tuple[str, ...]:
-    saved, spent = vitals.checkpoint, dollars(status.usd)
-    if budget := vitals.budget_usd:
+def _cells(status: Status, metrics: Metrics, now: float) -> tuple[str, ...]:
+    saved, spent = metrics.checkpoint, dollars(status.usd)
+    if budget := metrics.budget_usd:
         spent += f" of {dollars(budget)} ({status.usd / budget:.0%})"
     return (
         status.name,
         status.state,
         node_counts(status),
-        "-" if vitals.gpu_percent is None else f"{vitals.gpu_percent:.0f}%",
+        "-" if metrics.gpu_percent is None else f"{metrics.gpu_percent:.0f}%",
         f"step {saved.step}, {duration(now - saved.at)} ago" if saved else "-",
         price(status.usd_per_hour, status.simulated),
         spent,

@@ -11,23 +11,23 @@ from filelock import FileLock
 from gpufleet.clouds import CloudError
 from gpufleet.clouds.base import StopLaunch
 from gpufleet.clouds.sdks import MissingExtra
-from gpufleet.control.acceptance import NoGoodNodes
-from gpufleet.control.assignments import secrets_of
+from gpufleet.control.attempt.acceptance import NoGoodNodes
+from gpufleet.control.attempt.assignments import secrets_of
+from gpufleet.control.attempt.collect import forget_artifacts, output_folder
+from gpufleet.control.attempt.resuming import CannotResume
+from gpufleet.control.attempt.verdicts import verdict_on
 from gpufleet.control.backoff import Backoff, Waits
-from gpufleet.control.collect import forget_keepsakes, output_folder
+from gpufleet.control.deadline.steps import DeadlineSteps
 from gpufleet.control.delivery import Delivery
-from gpufleet.control.evidence import note_ended_nodes
 from gpufleet.control.launching import LimitTooNear
 from gpufleet.control.live_run import LiveRun
 from gpufleet.control.log_lines import ShowLines
 from gpufleet.control.names import stack_of
-from gpufleet.control.orders import Orders
-from gpufleet.control.pacing.steps import PacedSteps
-from gpufleet.control.resuming import CannotResume
-from gpufleet.control.state import Run, Step, next_step, replay
+from gpufleet.control.spot_history import note_ended_nodes
+from gpufleet.control.state import RunState, Step, next_step, replay
 from gpufleet.control.steps import Steps
+from gpufleet.control.stop_requests import StopRequests
 from gpufleet.control.sweep.steps import StoreLost, SweepSteps
-from gpufleet.control.verdicts import verdict_on
 from gpufleet.control.webhook import reporting
 from gpufleet.errors import GpufleetError
 from gpufleet.home import home
@@ -45,7 +45,7 @@ _NO_ANSWER = (CloudError, StopLaunch, StoreError)
 _TRIES_AFTER_A_FAULT = 3
 
 
-def control_lock(run: Run) -> FileLock:
+def control_lock(run: RunState) -> FileLock:
     """Held by this machine's controller of a run. Across machines, the journal arbitrates."""
     return FileLock(home() / "locks" / f"{run.submitted.run_id}.lock")
 
@@ -62,21 +62,29 @@ class Controller:
         survey: Survey | None = None,
     ) -> None:
         self._record, self._cancel = record, cancel or threading.Event()
-        self._orders = Orders(record, self._cancel)
+        self._stop_requests = StopRequests(record, self._cancel)
         self._waits = waits = Waits(record.journal, self._cancel.is_set)
         stack, output = stack_of(backend, self.run), output or output_folder(self.run)
         self._delivery = output if isinstance(output, Delivery) else Delivery(output)
         job = self.run.job
-        steps = SweepSteps if job.matrix else PacedSteps if job.limits.work else Steps
+        steps = SweepSteps if job.matrix else DeadlineSteps if job.limits.work else Steps
         self._new_steps = partial(
-            steps, record, stack, self._orders, show, self._delivery, survey, self._append, waits
+            steps,
+            record,
+            stack,
+            self._stop_requests,
+            show,
+            self._delivery,
+            survey,
+            self._append,
+            waits,
         )
 
     @property
-    def run(self) -> Run:
+    def run(self) -> RunState:
         return replay(self._record.journal.events)
 
-    def drive(self, until: Step | None = None) -> Run:
+    def drive(self, until: Step | None = None) -> RunState:
         """To the run's end, or up to a step. If this raises, the run may still bill."""
         journal = self._record.journal
         with control_lock(self.run):
@@ -87,7 +95,7 @@ class Controller:
             with suppress(StoreError):
                 self._record.store.delete(self._record.code_key(self.run.submitted.run_id))
                 if self.run.collected and self.run.collected.output:
-                    forget_keepsakes(self.run)
+                    forget_artifacts(self.run)
         return self.run
 
     def _take_over(self, until: Step | None) -> None:
@@ -102,7 +110,7 @@ class Controller:
         with self._new_steps() as steps:
             if news := steps.on_taking_over():
                 self._append(news)
-            with self._orders.listening():
+            with self._stop_requests.listening():
                 while (current := next_step(self.run)) and current is not until:
                     if current in _BETWEEN_ATTEMPTS:
                         self._append(self._or_conclude(steps, current))
@@ -112,7 +120,7 @@ class Controller:
     def _or_conclude(self, steps: Steps, current: Step) -> Event:
         """Trouble before the first attempt ends the run. After it, there is work to save."""
         faults, backoff = 0, Backoff()
-        while not (halted := self._orders.halted()):
+        while not (halted := self._stop_requests.halted()):
             secrets_of(self.run.job)  # without them, new nodes would bill and run nothing
             self._through_outages(self._record.journal.require_the_lead)
             try:
@@ -122,7 +130,7 @@ class Controller:
             except LimitTooNear as limit:
                 return verdict_on(AttemptEnded(reason=limit.reason))
             except GpufleetError as error:
-                if self._orders.halted():
+                if self._stop_requests.halted():
                     continue
                 if replacement := steps.after_a_preemption():
                     return replacement
@@ -141,7 +149,7 @@ class Controller:
             else:
                 self._waits.store_outage.end()
                 return event
-            self._orders.abort.wait(backoff.pause)
+            self._stop_requests.abort.wait(backoff.pause)
         return verdict_on(AttemptEnded(reason=halted))
 
     def _append(self, event: Event) -> None:

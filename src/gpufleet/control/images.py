@@ -1,6 +1,6 @@
 """Lets a run's nodes pull its image from their own cloud's registry."""
 
-from gpufleet.agent.repositories import repository_of
+from gpufleet.agent.job.repositories import repository_of
 from gpufleet.clouds import adapter_for
 from gpufleet.spec.inventory import Inventory
 from gpufleet.spec.job import Job

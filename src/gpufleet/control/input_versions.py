@@ -6,7 +6,7 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpufleet.agent.inputs import UNKNOWN
+from gpufleet.agent.job.inputs import UNKNOWN
 from gpufleet.errors import BadInput
 from gpufleet.parallel import each
 from gpufleet.remote import mirror

@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from filelock import FileLock
 
 from gpufleet.agent.assignment import Assignment, Input
-from gpufleet.agent.input_copies import copy_path
-from gpufleet.agent.inputs import UNKNOWN, InputChanged, expected_version
+from gpufleet.agent.job.input_copies import copy_path
+from gpufleet.agent.job.inputs import UNKNOWN, InputChanged, expected_version
 from gpufleet.agent.layout import PYTHON, attempt_folder, input_path
 from gpufleet.control.input_versions import version_at
 from gpufleet.control.stores import is_within_reach
@@ -24,7 +24,7 @@ from gpufleet.spec.job import Job
 from gpufleet.spec.terms import Cloud
 from gpufleet.store import NotFound, StoreError
 
-_CLAIM = f"exec {PYTHON} -I -X utf8 -m gpufleet.agent.input_copies"
+_CLAIM = f"exec {PYTHON} -I -X utf8 -m gpufleet.agent.job.input_copies"
 _AT_ONCE = 4  # each takes one of the ten sessions that sshd allows a connection
 
 

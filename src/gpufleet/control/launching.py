@@ -6,11 +6,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from gpufleet.clouds import RENTED, CloudError, adapter_for
+from gpufleet.control.attempt.recovery import has_spared_nodes
 from gpufleet.control.billing import LEAST_BILLED_SECONDS
+from gpufleet.control.controller_node.terms import admitting
 from gpufleet.control.limits import binding_limit, stop_time
-from gpufleet.control.recovery import has_spared_nodes
-from gpufleet.control.state import Run, replay
-from gpufleet.control.station.terms import admitting
+from gpufleet.control.state import RunState, replay
 from gpufleet.control.sweep.packing import fleet_size
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.fleet.buckets import granted_for
@@ -47,7 +47,7 @@ class LimitTooNear(GpufleetError):
         self.reason = reason
 
 
-def fleet_of(run: Run, stack: Stack) -> Fleet:
+def fleet_of(run: RunState, stack: Stack) -> Fleet:
     if not run.owns_fleet:
         if is_own_program(project := _borrowed_project(run, stack), stack.name):
             raise BadInput(f"the fleet of {stack.name} cannot move: its program fixes its place")
@@ -67,7 +67,7 @@ def place_to_avoid(here: Inventory, move: Move) -> Refusal:
     return Refusal(scope, "the run is leaving it")
 
 
-def _borrowed_project(run: Run, stack: Stack) -> Project:
+def _borrowed_project(run: RunState, stack: Stack) -> Project:
     file = run.submitted.project_file
     project = Project.read(file) if file and file.exists() else find_project()
     if project is None or project.name != stack.project:
@@ -85,10 +85,10 @@ def _needs_starting(stack: Stack) -> bool:
 class RunLaunch:
     def __init__(self, record: RunRecord, stack: Stack, abort: threading.Event) -> None:
         self._journal, self._stack, self._abort = record.journal, stack, abort
-        self._station = record.station
+        self._controller_node = record.controller_node
 
     @property
-    def _run(self) -> Run:
+    def _run(self) -> RunState:
         return replay(self._journal.events)
 
     def first(self, survey: Survey | None) -> FleetReady:
@@ -153,7 +153,7 @@ class RunLaunch:
             return self._ready(launch.run())
         except GpufleetError as error:
             # A sweep goes on for hours after a failed mend, and must not count its machines.
-            if run.sweep.posts and self._run.bill.launch and not launch.may_be_billing:
+            if run.sweep.node_refs and self._run.bill.launch and not launch.may_be_billing:
                 self._refused(str(error), self._missing_nodes())
             raise
 
@@ -168,8 +168,10 @@ class RunLaunch:
         run = self._run
         if not run.owns_fleet:
             return _borrowed_project(run, self._stack)
-        fleet, station = fleet_of(run, self._stack), self._station.read()
-        return write_job_project(self._stack.name, admitting(fleet, station) if station else fleet)
+        fleet, controller_node = fleet_of(run, self._stack), self._controller_node.read()
+        return write_job_project(
+            self._stack.name, admitting(fleet, controller_node) if controller_node else fleet
+        )
 
     def _missing_nodes(self) -> int:
         run = self._run

@@ -9,10 +9,10 @@ from gpufleet.agent.assignment import Limit
 from gpufleet.records.events import EndReason
 
 if TYPE_CHECKING:
-    from gpufleet.control.state import Run
+    from gpufleet.control.state import RunState
 
 
-def stop_time(run: Run, now: float, added_usd_per_hour: float = 0) -> float | None:
+def stop_time(run: RunState, now: float, added_usd_per_hour: float = 0) -> float | None:
     """When the nodes must end themselves, for the limits to hold with no controller."""
     budget, rate = run.job.limits.budget_usd, run.bill.steady_usd_per_hour + added_usd_per_hour
     spent_at = math.inf
@@ -25,14 +25,14 @@ def stop_time(run: Run, now: float, added_usd_per_hour: float = 0) -> float | No
     return min(limit - _shutdown_seconds(limit - run.submitted.at), run.bill.latest_stop)
 
 
-def stop_time_after_a_charge(run: Run, now: float) -> float | None:
+def stop_time_after_a_charge(run: RunState, now: float) -> float | None:
     """Returns the stop time brought forward, but not past the time for a last checkpoint."""
     if (old := run.bill.stop_at) is None or (new := stop_time(run, now)) is None:
         return old
     return min(old, max(new, now + _last_checkpoint_seconds(old - run.submitted.at)))
 
 
-def limit_reached(run: Run, now: float) -> EndReason | None:
+def limit_reached(run: RunState, now: float) -> EndReason | None:
     """From the moment at which the job must begin its last checkpoint."""
     limit, budget = limit_for_nodes(run, now), run.job.limits.budget_usd
     if limit and limit.interrupt_in <= 0 and (run.bill.live_machines or run.bill.launch):
@@ -42,14 +42,14 @@ def limit_reached(run: Run, now: float) -> EndReason | None:
     return "past-deadline" if now >= _deadline(run) else None
 
 
-def limit_for_nodes(run: Run, now: float) -> Limit | None:
+def limit_for_nodes(run: RunState, now: float) -> Limit | None:
     if (stop_at := run.bill.stop_at) is None:
         return None
     last_call = _last_checkpoint_seconds(stop_at - run.submitted.at)
     return Limit(binding_limit(run, stop_at), stop_at - last_call - now, stop_at - now)
 
 
-def allowance_for_transfers(run: Run, now: float) -> tuple[float, float]:
+def allowance_for_transfers(run: RunState, now: float) -> tuple[float, float]:
     """Returns the dollars that are left at the stop time, and the seconds that a dollar buys."""
     budget, rate, stop_at = run.job.limits.budget_usd, run.bill.usd_per_hour, run.bill.stop_at
     if not (budget and rate and stop_at):
@@ -59,7 +59,7 @@ def allowance_for_transfers(run: Run, now: float) -> tuple[float, float]:
     return max(budget - spent, 0), 3600 / rate
 
 
-def binding_limit(run: Run, stop_at: float) -> EndReason:
+def binding_limit(run: RunState, stop_at: float) -> EndReason:
     deadline = _deadline(run)
     by_deadline = deadline - _shutdown_seconds(deadline - run.submitted.at)
     return "past-deadline" if stop_at >= by_deadline - 1 else "over-budget"
@@ -71,11 +71,11 @@ def working_seconds(deadline: float) -> float:
     return until_shutdown - _last_checkpoint_seconds(until_shutdown)
 
 
-def _deadline(run: Run) -> float:
+def _deadline(run: RunState) -> float:
     return run.submitted.at + (run.job.limits.deadline or math.inf)
 
 
-def _teardown_usd(run: Run, ends_at: float) -> float:
+def _teardown_usd(run: RunState, ends_at: float) -> float:
     """Kept back from a budget: gateways and shared files take minutes to destroy."""
     seconds = min(max(ends_at - run.submitted.at, 0) * 0.2, 600)
     return run.bill.teardown_usd_per_hour * seconds / 3600

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from gpufleet.checkpoint import Checkpoint, Damaged, Repository
-from gpufleet.control.state import Run
+from gpufleet.control.state import RunState
 from gpufleet.errors import BadInput
 from gpufleet.spec.job import Job
 
@@ -33,7 +33,9 @@ class Inheritance:
     """The checkpoint is another job's. The run starts a lineage, so that it prunes none of that."""
 
 
-def inheritance(job: Job, last: Run | None, change: str | None, wish: Wish) -> Inheritance | None:
+def inheritance(
+    job: Job, last: RunState | None, change: str | None, wish: Wish
+) -> Inheritance | None:
     """Work is neither thrown away nor mixed with other code's unless the user says so.
 
     `change` names what differs from the last run, if anything does.

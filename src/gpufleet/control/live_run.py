@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from gpufleet.control.state import Run, advance, replay
+from gpufleet.control.state import RunState, advance, replay
 from gpufleet.records.events import Event
 from gpufleet.records.journal import Journal
 
@@ -15,7 +15,7 @@ class LiveRun:
         self._events, self._view, self._lock = journal.events, view, threading.Lock()
         self._run, self._seen = replay([view(journal.events[0])]), 1
 
-    def __call__(self) -> Run:
+    def __call__(self) -> RunState:
         with self._lock:
             news = [self._view(event) for event in self._events[self._seen :]]
             self._run, self._seen = advance(self._run, news), self._seen + len(news)

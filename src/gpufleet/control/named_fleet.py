@@ -3,7 +3,7 @@
 from typing import Self
 
 from gpufleet.control import names
-from gpufleet.control.state import Run, replay
+from gpufleet.control.state import RunState, replay
 from gpufleet.errors import BadInput
 from gpufleet.remote.connection import Connection
 from gpufleet.spec.inventory import Inventory, Node
@@ -34,7 +34,7 @@ class NamedFleet:
         self._following.close()
 
     @property
-    def run(self) -> Run | None:
+    def run(self) -> RunState | None:
         """If the name is a job's."""
         return replay(self._record.journal.events) if self._record else None
 
@@ -46,7 +46,7 @@ class NamedFleet:
     def inventory(self) -> Inventory:
         return self.access.inventory
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunState]:
         if run := self.run:
             return [run]
         return [replay(record.journal.events) for record in names.runs_on(self.stack)]

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpufleet.control.controller_node.terms import STACK_SUFFIX
 from gpufleet.control.projects import ProjectFolder, meant_from, namesakes
-from gpufleet.control.state import Run, replay
-from gpufleet.control.station.terms import STACK_SUFFIX
+from gpufleet.control.state import RunState, replay
 from gpufleet.errors import BadInput, did_you_mean
 from gpufleet.records.runs import RunRecord, latest_run, latest_runs, run_with_id
 from gpufleet.stack.backend import Backend
@@ -35,7 +35,7 @@ def require_run(backend: Backend, name: str) -> RunRecord:
     )
 
 
-def name_here(backend: Backend, run: Run) -> str:
+def name_here(backend: Backend, run: RunState) -> str:
     """Returns the job's name if that stands for it in the current folder, and else the run's id."""
     meant = meant_from(ProjectFolder(Path.cwd()), namesakes(backend.records, run.job.name))
     is_meant = [record.name for record in meant] == [run.submitted.job_key]
@@ -52,7 +52,7 @@ def _ids(records: Sequence[RunRecord]) -> str:
     return " or ".join(record.submitted.run_id for record in records)
 
 
-def stack_of(backend: Backend, run: Run) -> Stack:
+def stack_of(backend: Backend, run: RunState) -> Stack:
     return Stack(backend, run.submitted.project, run.submitted.stack)
 
 
@@ -71,7 +71,7 @@ def runs_on(stack: Stack) -> list[RunRecord]:
     return found
 
 
-def shares_its_fleet(run: Run, stack: Stack) -> bool:
+def shares_its_fleet(run: RunState, stack: Stack) -> bool:
     return not run.owns_fleet and len(runs_on(stack)) > 1
 
 

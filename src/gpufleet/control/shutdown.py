@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from gpufleet.control.agent_client import PATIENCE_SECONDS
-from gpufleet.control.collect import output_folder
+from gpufleet.control.attempt.client import PATIENCE_SECONDS
+from gpufleet.control.attempt.collect import output_folder
+from gpufleet.control.attempt.verdicts import conclusion, verdict_on
 from gpufleet.control.controller import Controller, control_lock
+from gpufleet.control.controller_node import lock, outputs
 from gpufleet.control.log_lines import ShowLines
-from gpufleet.control.overview import is_controlled
-from gpufleet.control.state import Run, Step, next_step, replay
-from gpufleet.control.station import lock, outputs
-from gpufleet.control.verdicts import conclusion, verdict_on
+from gpufleet.control.state import RunState, Step, next_step, replay
+from gpufleet.control.views.status import is_controlled
 from gpufleet.errors import BadInput
 from gpufleet.home import owner
 from gpufleet.progress import log
@@ -26,7 +26,7 @@ def cancel_run(
     *,
     output: Path | None = None,
     discard_outputs: bool = False,
-) -> Run:
+) -> RunState:
     """Stops the job, fetches its outputs and releases its fleet, or waits while another does."""
     record.request_cancel()
     if discard_outputs:
@@ -50,14 +50,14 @@ def cancel_run(
         return wind_up(backend, record, output)
 
 
-def is_left_by_a_station(record: RunRecord) -> bool:
-    return replay(record.journal.events).finished and record.station.read() is not None
+def is_left_by_a_controller_node(record: RunRecord) -> bool:
+    return replay(record.journal.events).finished and record.controller_node.read() is not None
 
 
-def wind_up(backend: Backend, record: RunRecord, output: Path | None) -> Run:
-    """What a station cannot do for a run that has finished. For any other run, nothing."""
+def wind_up(backend: Backend, record: RunRecord, output: Path | None) -> RunState:
+    """What a controller node cannot do for a run that has finished. For any other run, nothing."""
     run = replay(record.journal.events)
-    if is_left_by_a_station(record):
+    if is_left_by_a_controller_node(record):
         run = outputs.fetch(record, run, output or output_folder(run))
         lock.dismiss(backend, record)
     return run
@@ -70,7 +70,7 @@ def wind_up_the_last(backend: Backend, name: str) -> None:
         return
     if (submitted := replay(last.journal.events).submitted).owner == owner():
         wind_up(backend, last, None)
-    elif last.station.holds_outputs():
+    elif last.controller_node.holds_outputs():
         log.warning(
             "%s has not fetched the outputs of the last run. They stay in the store, for: "
             "gpufleet attach %s",

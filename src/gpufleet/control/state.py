@@ -57,7 +57,7 @@ class Rejection:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunState:
     submitted: events.Submitted
     bill: Bill = field(default_factory=lambda: Bill({}))
     simulated: bool = False
@@ -128,21 +128,21 @@ class Run:
         return (self.released.at if self.released else now) - self.submitted.at
 
 
-def replay(journal: Sequence[Event]) -> Run:
+def replay(journal: Sequence[Event]) -> RunState:
     assert isinstance(journal[0], events.Submitted)
-    run = Run(journal[0], Bill.of(journal[0]), sweep=Sweep.of(journal[0].trials))
+    run = RunState(journal[0], Bill.of(journal[0]), sweep=Sweep.of(journal[0].trials))
     return advance(run, journal[1:])
 
 
-def advance(run: Run, news: Sequence[Event]) -> Run:
+def advance(run: RunState, news: Sequence[Event]) -> RunState:
     for event in news:
         run = _with_transfers(_after(run, event), event)
-        if run.sweep.posts:
+        if run.sweep.node_refs:
             run = replace(run, sweep=run.sweep.only_on(run.bill.live_machines))
     return run
 
 
-def next_step(run: Run) -> Step | None:
+def next_step(run: RunState) -> Step | None:
     if run.finished:
         return None
     if run.verdict:
@@ -158,7 +158,7 @@ def next_step(run: Run) -> Step | None:
     return Step.START if run.deployed else Step.DEPLOY
 
 
-def _after(run: Run, event: Event) -> Run:
+def _after(run: RunState, event: Event) -> RunState:
     match event:
         case events.LaunchStarted():
             return replace(run, bill=run.bill.launching(event), simulated=event.simulated)
@@ -199,7 +199,7 @@ def _after(run: Run, event: Event) -> Run:
     raise ValueError(f"a journal has only one {event.kind} entry")
 
 
-def _with_transfers(run: Run, event: Event) -> Run:
+def _with_transfers(run: RunState, event: Event) -> RunState:
     match event:
         case events.TrialStarted():
             usd = event.attempt.transfer_usd
@@ -215,17 +215,17 @@ def _with_transfers(run: Run, event: Event) -> Run:
     return replace(run, bill=replace(run.bill, stop_at=stop_time_after_a_charge(run, event.at)))
 
 
-def _with_attempt(run: Run, event: events.AttemptStarted) -> Run:
+def _with_attempt(run: RunState, event: events.AttemptStarted) -> RunState:
     assert run.inventory
-    posts = {node.id: events.Post(event.number, node.rank) for node in run.inventory.nodes}
+    node_refs = {node.id: events.NodeRef(event.number, node.rank) for node in run.inventory.nodes}
     return replace(
         run,
         attempts=(*run.attempts, Attempt(event, run.inventory)),
-        sweep=run.sweep.joined_by(posts) if run.job.matrix else run.sweep,
+        sweep=run.sweep.joined_by(node_refs) if run.job.matrix else run.sweep,
     )
 
 
-def _without_nodes(run: Run, event: events.NodesEnded) -> Run:
+def _without_nodes(run: RunState, event: events.NodesEnded) -> RunState:
     ends_an_attempt = bool(run.attempts) and not run.attempts[-1].cleared
     is_whole = run.is_whole and not event.ended
     rejection = (

@@ -6,15 +6,15 @@ from contextlib import contextmanager, suppress
 
 from gpufleet.checkpoint import Checkpoint, Repository
 from gpufleet.clouds import adapter_for
-from gpufleet.control.agent_client import AgentClient, clients_for
-from gpufleet.control.assignments import secrets_of
-from gpufleet.control.collect import submitted_here
-from gpufleet.control.evidence import offer_in
+from gpufleet.control.attempt.assignments import secrets_of
+from gpufleet.control.attempt.client import AgentClient, clients_for
+from gpufleet.control.attempt.collect import submitted_here
+from gpufleet.control.controller_node import lock
 from gpufleet.control.launching import fleet_of, place_to_avoid
 from gpufleet.control.names import shares_its_fleet, stack_of
-from gpufleet.control.overview import is_controlled
-from gpufleet.control.state import Attempt, Run, Step, next_step, replay
-from gpufleet.control.station import lock
+from gpufleet.control.spot_history import offer_in
+from gpufleet.control.state import Attempt, RunState, Step, next_step, replay
+from gpufleet.control.views.status import is_controlled
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.fleet.choice import choose
 from gpufleet.fleet.history import note_drill
@@ -42,9 +42,9 @@ def preempt(
             raise BadInput(f"there is no rank {rank}; the ranks are 0 to {len(clients) - 1}")
         client, fleet = clients[rank], run.attempts[-1].inventory
         if run.job.matrix:
-            if (post := run.sweep.posts.get(client.node.id)) is None:
+            if (node_ref := run.sweep.node_refs.get(client.node.id)) is None:
                 raise BadInput(f"node {rank} of {run.job.name} has ended already")
-            client.attempt = post.attempt
+            client.attempt = node_ref.attempt
         if sold_out:
             _refuse_a_sweep(run, "--sold-out")
             _require_the_only_run(run, stack_of(backend, run))
@@ -112,19 +112,19 @@ def checkpoint_now(record: RunRecord, seconds: float) -> Checkpoint:
     )
 
 
-def _refuse_a_sweep(run: Run, what: str) -> None:
+def _refuse_a_sweep(run: RunState, what: str) -> None:
     if run.job.matrix:
         raise BadInput(f"`{what}` cannot be used with a sweep, and {run.job.name} is one")
 
 
-def _require_the_only_run(run: Run, stack: Stack) -> None:
+def _require_the_only_run(run: RunState, stack: Stack) -> None:
     if shares_its_fleet(run, stack):
         raise BadInput(f"other jobs run on the stack {stack.name}, so it cannot move")
 
 
-def _require_running(record: RunRecord) -> Run:
+def _require_running(record: RunRecord) -> RunState:
     run = replay(record.journal.events)
-    trials_go_on = run.sweep.posts and not run.verdict
+    trials_go_on = run.sweep.node_refs and not run.verdict
     if (current := next_step(run)) is not Step.SUPERVISE and not trials_go_on:
         state = current.value if current else "finished"
         raise BadInput(f"{run.job.name} is not running; it is {state}")
@@ -132,7 +132,7 @@ def _require_running(record: RunRecord) -> Run:
 
 
 @contextmanager
-def _running(record: RunRecord) -> Iterator[tuple[Run, list[AgentClient]]]:
+def _running(record: RunRecord) -> Iterator[tuple[RunState, list[AgentClient]]]:
     run = _require_running(record)
     access = FleetAccess(run.attempts[-1].inventory, record.store)
     try:

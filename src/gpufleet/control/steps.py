@@ -6,9 +6,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 
-from gpufleet.control import acceptance, collect, recovery, resuming, salvage, transfers
-from gpufleet.control.agent_client import AgentClient, clients_for
-from gpufleet.control.attempt import AttemptDriver
+from gpufleet.control import transfers
+from gpufleet.control.attempt import acceptance, collect, recovery, resuming, salvage
+from gpufleet.control.attempt.client import AgentClient, clients_for
+from gpufleet.control.attempt.monitor import AttemptDriver
+from gpufleet.control.attempt.verdicts import cause_of, conclusion
 from gpufleet.control.backoff import Waits
 from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.delivery import Delivery
@@ -17,10 +19,9 @@ from gpufleet.control.launching import RunLaunch
 from gpufleet.control.limits import limit_reached
 from gpufleet.control.log_lines import ShowLines
 from gpufleet.control.names import shares_its_fleet
-from gpufleet.control.orders import Orders
-from gpufleet.control.state import Run, Step, replay
+from gpufleet.control.state import RunState, Step, replay
+from gpufleet.control.stop_requests import StopRequests
 from gpufleet.control.stores import store_for
-from gpufleet.control.verdicts import cause_of, conclusion
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.deploy import DeployFailed, deploy
 from gpufleet.fleet.stopped import readdressed, start_machines_of
@@ -46,7 +47,7 @@ class Steps(ExitStack):
         self,
         record: RunRecord,
         stack: Stack,
-        orders: Orders,
+        stop_requests: StopRequests,
         show: ShowLines,
         delivery: Delivery,
         survey: Survey | None,
@@ -54,7 +55,7 @@ class Steps(ExitStack):
         waits: Waits,
     ) -> None:
         super().__init__()
-        self._record, self._stack, self._orders = record, stack, orders
+        self._record, self._stack, self._stop_requests = record, stack, stop_requests
         self._show, self._survey, self._append, self._waits = show, survey, append, waits
         self._delivery, self._output = delivery, delivery.folder
         self._fleets: dict[Inventory, FleetAccess] = {}
@@ -63,7 +64,7 @@ class Steps(ExitStack):
         self._reinstalled: dict[int, bool] = {}
 
     def take(self, current: Step) -> Event:
-        steps: dict[Step, Callable[[Run], Event]] = {
+        steps: dict[Step, Callable[[RunState], Event]] = {
             Step.LAUNCH: self._launch,
             Step.DEPLOY: self._deploy,
             Step.START: self._start,
@@ -89,11 +90,13 @@ class Steps(ExitStack):
             may_replace = run.is_whole and run.may_try_again and not in_recovery
             if may_replace and (lost := recovery.ranks_that_ended(run)):
                 log.warning("rank %d was lost before the job started", min(lost))
-                return events.NodesEnded(ended=recovery.end_nodes(run, lost, self._orders.abort))
+                return events.NodesEnded(
+                    ended=recovery.end_nodes(run, lost, self._stop_requests.abort)
+                )
         return None
 
-    def _launch(self, run: Run) -> Event:
-        abort = self._orders.abort
+    def _launch(self, run: RunState) -> Event:
+        abort = self._stop_requests.abort
         launch = RunLaunch(self._record, self._stack, abort)
         if run.inventory is None:
             return launch.first(self._survey)
@@ -110,7 +113,7 @@ class Steps(ExitStack):
             ended = recovery.end_nodes(run, [node.rank for node in survivors], abort)
             return events.NodesEnded(ended=ended, move=events.Move(leave="zone"))
 
-    def _deploy(self, run: Run) -> Event:
+    def _deploy(self, run: RunState) -> Event:
         fleet = run.inventory
         assert fleet
         with step("Deploying"):
@@ -118,18 +121,18 @@ class Steps(ExitStack):
             pull = in_background(lambda: allow_pull(run.job, fleet))
             prices = in_background(lambda: transfers.prices_for(run.job, fleet))
             try:
-                self._run_playbook(run, self._orders.abort)
+                self._run_playbook(run, self._stop_requests.abort)
             except DeployFailed as failed:
-                return acceptance.replace_the_failed(run, failed, self._orders.abort)
+                return acceptance.replace_the_failed(run, failed, self._stop_requests.abort)
             finally:
                 store.exception()  # it may be running Pulumi, which must not be cut off
         deployed = events.Deployed(
             store=store.result(), transfer_prices=prices.result(), pull_is_granted=pull.result()
         )
-        access, abort = self._access(fleet), self._orders.abort
+        access, abort = self._access(fleet), self._stop_requests.abort
         return acceptance.turn_away(run, self._stack, access, self._output, abort) or deployed
 
-    def _run_playbook(self, run: Run, cancel: threading.Event | None) -> None:
+    def _run_playbook(self, run: RunState, cancel: threading.Event | None) -> None:
         deploy(
             self._stack,
             cancel=cancel,
@@ -139,7 +142,7 @@ class Steps(ExitStack):
             deletes_itself=recovery.allow_self_deletion(run),
         )
 
-    def _start(self, run: Run) -> Event:
+    def _start(self, run: RunState) -> Event:
         assert run.inventory and run.deployed  # noqa: PT018
         fleet, store, number = run.inventory, run.deployed.store, len(run.attempts) + 1
         head = AgentClient(self._access(fleet), fleet.nodes[0], run, number)
@@ -160,13 +163,13 @@ class Steps(ExitStack):
             transfer_usd=resuming.hand_over_usd(run, store, checkpoint),
         )
 
-    def _supervise(self, run: Run) -> Event:
+    def _supervise(self, run: RunState) -> Event:
         access, outage = self._last_fleet(run), self._waits.store_outage
         reinstall = partial(self._reinstall_agents, run)
         driver = AttemptDriver(run, self._record, access, self._show, outage, reinstall)
         return self._drive(run, driver)
 
-    def _reinstall_agents(self, run: Run) -> bool:
+    def _reinstall_agents(self, run: RunState) -> bool:
         """Deploys once more, for all ranks at once, and tells whether that worked."""
         with self._reinstalling:
             if (number := len(run.attempts)) not in self._reinstalled:
@@ -179,10 +182,10 @@ class Steps(ExitStack):
                     self._reinstalled[number] = False
             return self._reinstalled[number]
 
-    def _drive(self, run: Run, driver: AttemptDriver) -> Event:
-        return driver.drive(lambda: self._code(run), self._orders.reason_to_stop)
+    def _drive(self, run: RunState, driver: AttemptDriver) -> Event:
+        return driver.drive(lambda: self._code(run), self._stop_requests.reason_to_stop)
 
-    def _recover(self, run: Run) -> Event:
+    def _recover(self, run: RunState) -> Event:
         last, access = run.attempts[-1], self._last_fleet(run)
         assert last.ended
         log.warning("attempt %d has ended: %s", last.started.number, cause_of(last))
@@ -193,10 +196,10 @@ class Steps(ExitStack):
         move = self._record.requested_move(last.started.number)
         doomed = range(len(last.inventory.nodes)) if move else {*last.ended.lost, *gone}
         earlier = recovery.self_ended([c for c in clients_for(run, access) if c.rank in gone])
-        ended = recovery.end_nodes(run, doomed, self._orders.abort, earlier)
+        ended = recovery.end_nodes(run, doomed, self._stop_requests.abort, earlier)
         return events.NodesEnded(ended=ended | earlier, move=move)
 
-    def _collect(self, run: Run) -> Event:
+    def _collect(self, run: RunState) -> Event:
         with step("Fetching logs and outputs"):
             while True:
                 try:
@@ -211,12 +214,12 @@ class Steps(ExitStack):
                     if is_late or not (run.owns_fleet and start_machines_of(self._stack)):
                         raise
 
-    def _fleet_to_collect(self, run: Run) -> FleetAccess:
+    def _fleet_to_collect(self, run: RunState) -> FleetAccess:
         fleet = run.attempts[-1].inventory
         may_have_stopped = fleet.market == "on-demand" and fleet.cloud in RENTED
         return self._access(readdressed(self._stack, fleet) if may_have_stopped else fleet)
 
-    def _collect_from(self, run: Run, access: FleetAccess) -> Event:
+    def _collect_from(self, run: RunState, access: FleetAccess) -> Event:
         return salvage.collect_what_can_be(
             run,
             clients_for(run, access),
@@ -225,7 +228,7 @@ class Steps(ExitStack):
             partial(self._reinstall_agents, run),
         )
 
-    def _release(self, run: Run) -> Event:
+    def _release(self, run: RunState) -> Event:
         self._record.journal.require_the_lead()
         if run.owns_fleet:
             with step("Destroying the fleet"):
@@ -239,20 +242,20 @@ class Steps(ExitStack):
             log.warning("the last checkpoint stays in %s: %s", run.store, error)
         return released
 
-    def _dismiss(self, run: Run) -> None:
+    def _dismiss(self, run: RunState) -> None:
         collect.dismiss(run, self._last_fleet(run))
 
-    def _bring_home(self, run: Run) -> float:
+    def _bring_home(self, run: RunState) -> float:
         return resuming.bring_home(run)
 
-    def _holding_the_survivors(self, run: Run) -> AbstractContextManager[None]:
+    def _holding_the_survivors(self, run: RunState) -> AbstractContextManager[None]:
         between_attempts = run.attempts and run.attempts[-1].ended and not run.verdict
         is_held = between_attempts and not self._waits.is_stuck
         clients = clients_for(run, self._last_fleet(run)) if is_held else []
         survivors = [client for client in clients if client.node.id in run.bill.live_machines]
         return recovery.holding(survivors, run.job.limits.unattended)
 
-    def _last_fleet(self, run: Run) -> FleetAccess:
+    def _last_fleet(self, run: RunState) -> FleetAccess:
         return self._access(run.attempts[-1].inventory)
 
     def _access(self, fleet: Inventory) -> FleetAccess:
@@ -262,7 +265,7 @@ class Steps(ExitStack):
             self.callback(in_background, self._fleets[fleet].close)
         return self._fleets[fleet]
 
-    def _code(self, run: Run) -> CodeCopy:
+    def _code(self, run: RunState) -> CodeCopy:
         with self._fetching_code:
             if self._code_copy is None:
                 with self._record.store.open(self._record.code_key(run.submitted.run_id)) as source:

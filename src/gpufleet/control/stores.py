@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpufleet.agent.keepsakes import RUNS_PREFIX, Keepsakes, run_prefix
-from gpufleet.control.ranks import FINAL
-from gpufleet.control.state import Run
+from gpufleet.agent.artifacts import RUNS_PREFIX, Artifacts, run_prefix
+from gpufleet.control.attempt.ranks import FINAL
+from gpufleet.control.state import RunState
 from gpufleet.errors import BadInput
 from gpufleet.fleet.buckets import default_store
 from gpufleet.home import home
@@ -18,7 +18,7 @@ from gpufleet.store import StoreError, open_store
 _OWN_SCHEME = {"aws": "s3://", "gcp": "gs://"}
 
 
-def store_for(run: Run, stack: Stack, fleet: Inventory) -> str | None:
+def store_for(run: RunState, stack: Stack, fleet: Inventory) -> str | None:
     """None in a pool, whose machines have no role that could be given a bucket."""
     named = run.job.checkpoint.store
     if named and is_within_reach(named, fleet.cloud):
@@ -59,7 +59,7 @@ def refuse_a_store_in_use(url: str, is_own: Callable[[str], bool]) -> None:
         if is_own(run_id):  # a job has one unfinished run at most
             continue
         numbers = [int(name) for name in store.children(run_prefix(run_id)) if name.isdigit()]
-        state = Keepsakes(store, run_id, max(numbers, default=1), 0).read_state()
+        state = Artifacts(store, run_id, max(numbers, default=1), 0).read_state()
         if state and state.get("exit_code") is None and state.get("interrupted") not in FINAL:
             raise BadInput(
                 f"the run {run_id} is using {url}. Give this job a checkpoint.store of its own, or "

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import IO
 
 from gpufleet.clouds.sdks import require_sdks
-from gpufleet.control.acceptance import check_scenario
-from gpufleet.control.assignments import secrets_of
-from gpufleet.control.collect import DEFAULT_OUTPUTS
-from gpufleet.control.evidence import offer_in
+from gpufleet.control.attempt.acceptance import check_scenario
+from gpufleet.control.attempt.assignments import secrets_of
+from gpufleet.control.attempt.collect import DEFAULT_OUTPUTS
+from gpufleet.control.controller_node.outputs import as_fetched
+from gpufleet.control.deadline.timing import refuse_an_impossible_deadline
 from gpufleet.control.input_versions import changed_inputs, versions_of
 from gpufleet.control.inputs import check_inputs, local_sources
 from gpufleet.control.lineage import Inheritance, Wish, inheritance
-from gpufleet.control.pacing.timing import refuse_an_impossible_deadline
 from gpufleet.control.ports import check_ports
 from gpufleet.control.projects import ProjectFolder, last_run_in, namesakes, new_key
-from gpufleet.control.state import Run, replay
-from gpufleet.control.station.outputs import as_fetched
+from gpufleet.control.spot_history import offer_in
+from gpufleet.control.state import RunState, replay
 from gpufleet.control.stores import refuse_a_store_in_use, refuse_a_store_that_would_die
-from gpufleet.control.sweep.lineup import Lineup, line_up
+from gpufleet.control.sweep.trial_plan import TrialPlan, line_up
 from gpufleet.control.webhook import check_webhook
 from gpufleet.errors import BadInput
 from gpufleet.fleet.choice import choose
@@ -36,10 +36,10 @@ from gpufleet.home import home, host_name, owner
 from gpufleet.market.appraisal import NoPlace, Survey
 from gpufleet.parallel import in_background
 from gpufleet.progress import log
+from gpufleet.ray_config.profiles import system_config
 from gpufleet.records.events import ControllerNode, Replay, Submitted
 from gpufleet.records.runs import RunRecord, latest_run_by, run_with_id
 from gpufleet.remote import snapshot
-from gpufleet.resiliency.profiles import system_config
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.job import Job, read_job
 from gpufleet.spec.sweep import misfit, nodes_for
@@ -54,7 +54,7 @@ _SOURCE_SUFFIXES = ("", ".py", ".sh", ".bash", ".yaml", ".yml", ".jl", ".c", ".c
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """Where a run would go."""
 
     proposal: Proposal | None
@@ -77,7 +77,7 @@ class Submission:
         force_setup: bool = False,
     ) -> None:
         self.job = adapt(read_job(job_file, clouds))
-        self.lineup = Lineup((), 0)
+        self.trial_plan = TrialPlan((), 0)
         self._output = output and output.resolve()
         self._force_setup = force_setup
         project = find_project()
@@ -111,7 +111,7 @@ class Submission:
             )
         return self._last
 
-    def change_since(self, run: Run) -> str | None:
+    def change_since(self, run: RunState) -> str | None:
         """Returns what differs from that run, in words."""
         if self._snapshot[1] != run.submitted.fingerprint:
             return "the job or its code"
@@ -140,17 +140,17 @@ class Submission:
             refuse_a_store_that_would_die(self.job, self.job.fleet.clouds)
 
     def inheritance(self, wish: Wish) -> Inheritance | None:
-        """A sweep inherits trial by trial, and keeps that in `lineup`."""
+        """A sweep inherits trial by trial, and keeps that in `trial_plan`."""
         last = self._run_to_carry_on(wish)
         change = self.change_since(last) if last else None
         if store := self.job.checkpoint.store:
             refuse_a_store_in_use(store, self._has_run)
         inherited = None
         if self.job.matrix:
-            self.lineup = line_up(self.job.matrix, last, not change, wish)
+            self.trial_plan = line_up(self.job.matrix, last, not change, wish)
         else:
             inherited = inheritance(self.job, last, change, wish)
-        if not (inherited or self.lineup.lineage):
+        if not (inherited or self.trial_plan.lineage):
             self._start_from_zero(wish)
         elif last and not wish.resumes:
             # The nodes compare what could not be compared from here.
@@ -167,7 +167,7 @@ class Submission:
         sources = (path for path in files if path.suffix in _SOURCE_SUFFIXES and path.is_file())
         return any(_mentions_commit(path) for path in sources)
 
-    def plan(self, catalog: Path | None = None, wait_seconds: float = 0) -> Plan:
+    def plan(self, catalog: Path | None = None, wait_seconds: float = 0) -> RunPlan:
         """Creates nothing."""
         if self.job.stack:
             up = live_inventory(self.stack)
@@ -176,10 +176,10 @@ class Submission:
                 raise BadInput(why)
             refuse_an_engine_that_cannot_work(self.job.engine, (up.cloud,))
             proposal = Proposal(offer_in(up), len(up.nodes), up.usd_per_hour)
-            return Plan(proposal, up.shared is not None, catalog=catalog and catalog.resolve())
+            return RunPlan(proposal, up.shared is not None, catalog=catalog and catalog.resolve())
         fleet, name = self.job.fleet or Fleet(), self.key
         if self.job.matrix:
-            fleet = fleet.model_copy(update={"nodes": nodes_for(self.job, self.lineup.to_run)})
+            fleet = fleet.model_copy(update={"nodes": nodes_for(self.job, self.trial_plan.to_run)})
         warn_of_unused_settings(fleet)
         exported = in_background(self.stack.state)
         survey = take_survey(fleet, self.stack, None, catalog, launching=True)
@@ -203,11 +203,13 @@ class Submission:
                 raise
             found = None
         has_files = fleet.shared_storage != "none"
-        return Plan(found, has_files, survey_to_reuse, catalog and catalog.resolve(), wait_seconds)
+        return RunPlan(
+            found, has_files, survey_to_reuse, catalog and catalog.resolve(), wait_seconds
+        )
 
     def submit(
         self,
-        plan: Plan,
+        plan: RunPlan,
         inherited: Inheritance | None = None,
         controller: ControllerNode | None = None,
     ) -> RunRecord:
@@ -218,7 +220,7 @@ class Submission:
             raise BadInput(f"another run of {self.job.name} has just been submitted")
         code, fingerprint = self._snapshot
         input_versions = self._input_versions
-        earlier = inherited.checkpoint.lineage if inherited else self.lineup.lineage
+        earlier = inherited.checkpoint.lineage if inherited else self.trial_plan.lineage
         is_fork = bool(inherited and inherited.is_fork)
         code.seek(0)
         record.store.write(record.code_key(run_id), code)
@@ -240,8 +242,8 @@ class Submission:
                 forked_from=earlier if is_fork else None,
                 resumes_from=inherited.store if inherited else None,
                 from_step=inherited.step if inherited else None,
-                trials=self.lineup.trials,
-                trials_numbered=self.lineup.numbered,
+                trials=self.trial_plan.trials,
+                trials_numbered=self.trial_plan.numbered,
                 replay=plan.replay,
                 force_setup=self._force_setup,
                 input_versions=input_versions,
@@ -252,7 +254,7 @@ class Submission:
         )
         return record
 
-    def _run_to_carry_on(self, wish: Wish) -> Run | None:
+    def _run_to_carry_on(self, wish: Wish) -> RunState | None:
         """Returns the user's own last run. A colleague's is resumed only on request."""
         last = as_fetched(self._last) if self._last else None
         if last is None or last.submitted.owner == owner():

@@ -5,7 +5,7 @@ import shlex
 
 from gpufleet.agent import layout
 from gpufleet.control.named_fleet import NamedFleet
-from gpufleet.control.state import Run
+from gpufleet.control.state import RunState
 from gpufleet.errors import BadInput
 from gpufleet.remote.local import LocalConnection
 
@@ -25,7 +25,7 @@ def terminal_for(
         return connection.terminal_command(command, tty=tty), dict(environment)
 
 
-def _attach_command(name: str, runs: list[Run]) -> str:
+def _attach_command(name: str, runs: list[RunState]) -> str:
     running = [run for run in runs if run.attempts and not run.attempts[-1].ended]
     if not running:
         raise BadInput(f"no job is running on {name}")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from gpufleet.control.state import Run
+from gpufleet.control.state import RunState
 from gpufleet.errors import BadInput
 from gpufleet.home import WEBHOOK_VARIABLE
 from gpufleet.parallel import in_background
@@ -33,7 +33,7 @@ def check_webhook() -> None:
         raise BadInput(f"${WEBHOOK_VARIABLE} must be an http:// or https:// URL")
 
 
-def news_of(run: Run, now: float) -> list[Message]:
+def news_of(run: RunState, now: float) -> list[Message]:
     """All that there has been to tell so far, under ids that any controller would give. Pure."""
     usd, budget = run.usd(now), run.job.limits.budget_usd
     told: list[tuple[str, str, str]] = []
@@ -50,7 +50,7 @@ def news_of(run: Run, now: float) -> list[Message]:
     return [_message(run, now, *each) for each in told]
 
 
-def _message(run: Run, now: float, event: str, which: str, text: str) -> Message:
+def _message(run: RunState, now: float, event: str, which: str, text: str) -> Message:
     run_id, name = run.submitted.run_id, run.job.name
     return {
         "id": f"{run_id}/{event}{which}",
@@ -62,14 +62,14 @@ def _message(run: Run, now: float, event: str, which: str, text: str) -> Message
     }
 
 
-def _stuck(run: Run, entry: int, why: str) -> Message:
+def _stuck(run: RunState, entry: int, why: str) -> Message:
     text = f"is stuck because {why}, and may still be billing"
     return _message(run, time.time(), "stuck", f"-{entry}", text)
 
 
 @contextmanager
 def reporting(
-    run: Callable[[], Run], lasting_waits: Mapping[int, str] | None = None
+    run: Callable[[], RunState], lasting_waits: Mapping[int, str] | None = None
 ) -> Iterator[None]:
     """Of what happens within the block. A URL that fails never holds the run up.
 

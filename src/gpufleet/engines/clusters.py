@@ -5,7 +5,7 @@ from typing import Any
 
 from gpufleet.engines import network
 from gpufleet.engines.command import Command, RankPlace
-from gpufleet.resiliency.profiles import system_config
+from gpufleet.ray_config.profiles import system_config
 from gpufleet.spec.ray import RaySettings
 from gpufleet.spec.terms import RENTED, Cloud
 

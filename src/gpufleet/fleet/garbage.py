@@ -8,7 +8,7 @@ from gpufleet.clouds import RENTED, CloudAdapter, CloudError, adapter_for
 from gpufleet.clouds.base import BACKEND_TAG, Tagged
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.ownership import carries, tags_of
-from gpufleet.fleet.probing import living_probers
+from gpufleet.fleet.probe.launching import living_probers
 from gpufleet.market.offer import Offer
 from gpufleet.market.sources import load_catalog
 from gpufleet.parallel import each

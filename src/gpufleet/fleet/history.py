@@ -11,13 +11,17 @@ from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Place
 from gpufleet.progress import log
 from gpufleet.records import history
-from gpufleet.records.history import Observation, Outcome
+from gpufleet.records.history import Observation, PlaceOutcome
 from gpufleet.spec.terms import RENTED
 from gpufleet.store import Store
 
 
 def note_launch(
-    records: Store, source: Literal["probe", "launch"], offer: Offer, nodes: int, outcome: Outcome
+    records: Store,
+    source: Literal["probe", "launch"],
+    offer: Offer,
+    nodes: int,
+    outcome: PlaceOutcome,
 ) -> None:
     seen = Observation(
         id=os.urandom(8).hex(),

@@ -33,7 +33,7 @@ from gpufleet.market.appraisal import NoPlace, Survey
 from gpufleet.market.need import offer_of
 from gpufleet.market.signals import Refusal, Scope
 from gpufleet.progress import counted, duration, log, step
-from gpufleet.records.history import Outcome
+from gpufleet.records.history import PlaceOutcome
 from gpufleet.records.journal import Superseded
 from gpufleet.spec.inventory import Inventory
 from gpufleet.spec.placement import Placement
@@ -249,7 +249,7 @@ class Launch:
                 self._options.on_refusal(str(refusal), self._release_new_machines())
                 raise
 
-    def _note(self, placement: Placement, outcome: Outcome) -> None:
+    def _note(self, placement: Placement, outcome: PlaceOutcome) -> None:
         """Only new nodes from the open market say anything about a place."""
         offer, running = offer_of(placement), self._standing.running
         kept = running.nodes if running and running.offer.place == offer.place else 0

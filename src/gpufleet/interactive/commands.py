@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from io import BufferedReader
 from typing import cast
 
-from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
+from gpufleet.agent.job.library_path import DROP_CUDA_TOOLKIT
 from gpufleet.control.named_fleet import NamedFleet
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import each
@@ -27,7 +27,7 @@ exit $code
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
     rank: int
     exit_code: int
     error: str | None = None
@@ -39,24 +39,26 @@ def run_on_nodes(
     nodes: Sequence[Node],
     command: str,
     sinks: Callable[[int], tuple[Sink, Sink]],
-) -> list[Outcome]:
+) -> list[CommandResult]:
     """`sinks` gives the places for a rank's stdout and stderr."""
 
-    def run_on(node: Node) -> Outcome:
+    def run_on(node: Node) -> CommandResult:
         script = _WHILE_WE_LISTEN.format(
             variables=_variables(fleet.inventory, node), command=shlex.quote(command)
         )
         if not fleet.inventory.simulated:  # sshd's bash has read the image's .bashrc
             script = f"{DROP_CUDA_TOOLKIT}\n{script}"
         try:
-            return Outcome(node.rank, _run(fleet.connection(node.rank), script, *sinks(node.rank)))
+            return CommandResult(
+                node.rank, _run(fleet.connection(node.rank), script, *sinks(node.rank))
+            )
         except GpufleetError as error:
-            return Outcome(node.rank, UNREACHABLE, str(error))
+            return CommandResult(node.rank, UNREACHABLE, str(error))
 
     return each(run_on, nodes, at_once=len(nodes))  # they may wait for one another
 
 
-def exit_code_of(outcomes: Sequence[Outcome]) -> int:
+def exit_code_of(outcomes: Sequence[CommandResult]) -> int:
     """That of the lowest rank that failed."""
     return next((outcome.exit_code for outcome in outcomes if outcome.exit_code), 0)
 

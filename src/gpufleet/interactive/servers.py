@@ -21,6 +21,8 @@ from gpufleet.spec.terms import RENTED
 Kind = Literal["jupyter", "tensorboard"]
 
 _FOLDER = f"{layout.ROOT}/servers"
+# The manager imports this from the node's agent, which an earlier release may have deployed.
+_AGENT_FITS = f"{layout.PYTHON} -I -c 'import gpufleet.agent.job.environment'"
 _MANAGER = f'home=$PWD; cd {_FOLDER} && exec "$home"/{layout.PYTHON} -Es -X utf8 -m on_node.manager'
 _LOOK_EVERY_SECONDS = 5
 
@@ -88,7 +90,7 @@ class Server:
     def _deploy_if_needed(self) -> None:
         """Until then, shared storage is not mounted, and notebooks would land on the node."""
         shared, fleet = self._fleet.inventory.shared, self._fleet
-        if self._holds(f"-e {layout.ARCHIVE}") and (
+        if not self.connection.run(_AGENT_FITS).exit_code and (
             not shared
             or fleet.inventory.simulated
             or not self.connection.run(f"mountpoint -q {shlex.quote(shared.path)}").exit_code

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from gpufleet.market.lifetimes import Outlook, outlooks
-from gpufleet.market.situation import Action, Site, Situation
+from gpufleet.market.situation import Action, PricedPlace, Situation
 from gpufleet.progress import dollars, duration
 
 # Slack is spent this much faster than evenly, once this many restarts' worth is put by.
@@ -36,13 +36,13 @@ class Prospect(NamedTuple):
     useful_hours: float
     coverage: float
     """The share of the time that the job could work there."""
-    site: Site
+    site: PricedPlace
 
 
 class _View(NamedTuple):
     spot: list[Prospect]
     """Best first."""
-    on_demand: Site | None
+    on_demand: PricedPlace | None
     worth: float
     """The most that an hour of progress should cost."""
     spot_is_enough: bool
@@ -74,7 +74,7 @@ def _while_idle(seen: Situation, view: _View) -> Action:
     return Action("wait", None, f"no place has room at the price; {_worth(seen, view)}")
 
 
-def _while_running(seen: Situation, here: Site, view: _View) -> Action:
+def _while_running(seen: Situation, here: PricedPlace, view: _View) -> Action:
     # Once even on demand would be late, the best hope is not to restart at all.
     at_risk = not seen.can_spare(0) and seen.can_spare(-seen.reserve)
     if here.market == "spot" and at_risk and view.on_demand:
@@ -92,7 +92,7 @@ def _while_running(seen: Situation, here: Site, view: _View) -> Action:
     return Action("stay", here, f"no move would pay; {_worth(seen, view)}")
 
 
-def _move_or_probe(seen: Situation, here: Site, view: _View) -> Action | None:
+def _move_or_probe(seen: Situation, here: PricedPlace, view: _View) -> Action | None:
     restart_usd = RESTARTS_PER_MOVE * seen.restart * max(view.worth, here.usd_per_hour)
     probe = None
     for each in view.spot:
@@ -109,7 +109,7 @@ def _move_or_probe(seen: Situation, here: Site, view: _View) -> Action | None:
     return probe
 
 
-def _is_due_a_probe(seen: Situation, site: Site) -> bool:
+def _is_due_a_probe(seen: Situation, site: PricedPlace) -> bool:
     """A refusal is free, so only a place that had room is spared."""
     record = seen.records.get(site.name)
     return not (record and record.had_room) or seen.now - record.at >= PROBE_INTERVAL_HOURS
@@ -123,7 +123,7 @@ def _survey(seen: Situation) -> _View:
         if site.market == "spot"
     )
 
-    def usd_per_work(site: Site) -> float:
+    def usd_per_work(site: PricedPlace) -> float:
         return (
             site.usd_per_hour + (site.usd_per_hour * seen.restart + site.move_usd) / seen.work_left
         )
@@ -137,7 +137,7 @@ def _survey(seen: Situation) -> _View:
     return _View(spot, on_demand, min(worth, ceiling), worth < ceiling, unknown.life_hours)
 
 
-def _prospect(seen: Situation, site: Site, outlook: Outlook) -> Prospect:
+def _prospect(seen: Situation, site: PricedPlace, outlook: Outlook) -> Prospect:
     life = outlook.life_hours
     outlives_its_start = max(math.exp(-seen.restart / life), 1e-9)
     useful, wasted = min(life * outlives_its_start, seen.work_left), life * (1 - outlives_its_start)

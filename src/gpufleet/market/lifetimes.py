@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 HALF_LIFE_HOURS = 4.5
-# Between two sightings further apart than this, anything may have happened.
+# Between two node statuses further apart than this, anything may have happened.
 LONGEST_GAP_HOURS = 1.0
 # Before anything is seen, every place is taken to last this long, and to have room half the time.
 ASSUMED_LIFE_HOURS = 2.0
@@ -15,7 +15,7 @@ LIFE_PER_HOUR_OF_AGE = 1.6
 
 
 class Record(NamedTuple):
-    """Times are in hours. The sums fade, and are as they stood at the last sighting."""
+    """Times are in hours. The sums fade, and are as they stood at the last node status."""
 
     at: float
     had_room: bool
@@ -36,7 +36,7 @@ class Outlook(NamedTuple):
     share_with_room: float
 
 
-def after_sighting(record: Record | None, now: float, has_room: bool) -> Record:
+def after_node_status(record: Record | None, now: float, has_room: bool) -> Record:
     if record is None:
         return Record(now, has_room)
     gap, old = now - record.at, record.faded(now)

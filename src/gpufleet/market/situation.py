@@ -15,7 +15,7 @@ def site_name(zone: str, market: Market) -> str:
     return f"{zone}/{market}"
 
 
-class Site(NamedTuple):
+class PricedPlace(NamedTuple):
     """A place at its present price. Whether it has room is learnt only by trying."""
 
     zone: str
@@ -38,8 +38,8 @@ class Situation(NamedTuple):
     """From asking for nodes until the job makes progress on them."""
     step: float
     """Until the policy is asked again."""
-    sites: Sequence[Site]
-    here: Site | None = None
+    sites: Sequence[PricedPlace]
+    here: PricedPlace | None = None
     starting: bool = False
     reserve: float = 0
     """Kept back for work that a loss without notice would undo."""
@@ -60,5 +60,5 @@ class Action(NamedTuple):
     """A `launch` while the job runs is a move. If it is refused, the job stays."""
 
     verb: Verb
-    site: Site | None
+    site: PricedPlace | None
     reason: str

@@ -171,7 +171,7 @@ def _make_tasks(
 def _prepare(task: tasks.Task, install: str, *, moved: bool) -> None:
     if task.shared:
         link, shared = aws_backend.SHARED_LINK, shlex.quote(task.shared)
-        task._seat.output_of(f"[ -e {link} ] || sudo -n ln -sfn {shared} {link}")
+        task._node.output_of(f"[ -e {link} ] || sudo -n ln -sfn {shared} {link}")
     if moved:  # a local shell that was kept is still in the last script's folder
         task.spawn(f"cd {shlex.quote(task.folder)}")
     if install:

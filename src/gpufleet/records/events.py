@@ -220,7 +220,7 @@ class AttemptStarted(_Event):
 
 
 class AttemptRunning(_Event):
-    """Setup is over and the job's own script has started. Only a paced run notes it."""
+    """Setup is over and the job's own script has started. Only the deadline policy notes it."""
 
     kind: Literal["attempt-running"] = "attempt-running"
     launch_seconds: float | None = None
@@ -251,7 +251,7 @@ class Decided(_Event):
         return f"At {duration(self.hours * 3600)}, {verb}{where}: {self.reason}"
 
 
-class Post(NamedTuple):
+class NodeRef(NamedTuple):
     """A node of a sweep, by the attempt that it joined in. It serves on through later ones."""
 
     attempt: int
@@ -259,9 +259,11 @@ class Post(NamedTuple):
 
 
 class TrialStarted(_Event):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     kind: Literal["trial-started"] = "trial-started"
     trial: int
-    post: Post
+    node_ref: NodeRef = Field(alias="post")
     slot: int
     """Which share of the node's GPUs it has."""
     attempt: AttemptStarted

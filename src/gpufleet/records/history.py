@@ -19,7 +19,7 @@ from gpufleet.store import FolderStore, Store
 HISTORY_FORMAT = 1
 _LOCK_SECONDS = 30
 
-Outcome = Literal["granted", "refused", "held", "preempted"]
+PlaceOutcome = Literal["granted", "refused", "held", "preempted"]
 
 
 class Observation(BaseModel):
@@ -33,7 +33,7 @@ class Observation(BaseModel):
     source: Literal["probe", "launch", "run", "drill"]
     place: tuple[str, ...]
     """Cloud, region, zone, machine, GPU and market."""
-    outcome: Outcome
+    outcome: PlaceOutcome
     """A launch is granted, or refused for lack of capacity. A spot node is held, or preempted."""
     nodes: int = 1
     hours: Annotated[float, Field(ge=0)] = 0

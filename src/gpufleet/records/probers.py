@@ -8,7 +8,7 @@ from gpufleet.store import Store
 PROBER_FORMAT = 1
 
 
-class Site(NamedTuple):
+class ProbedRegion(NamedTuple):
     cloud: str
     project: str | None
     """The GCP project or the AWS account."""
@@ -17,7 +17,7 @@ class Site(NamedTuple):
 
 class Intent(NamedTuple):
     name: str
-    sites: tuple[Site, ...]
+    sites: tuple[ProbedRegion, ...]
     until: float
     """A prober that lives keeps putting this off. Other machines have nothing else to go by."""
 
@@ -39,7 +39,9 @@ def declared(store: Store) -> list[Intent]:
         try:
             fields = json.loads(store.get(_key(name)) or b"")
             if fields["format"] <= PROBER_FORMAT:
-                sites = (Site(s["cloud"], s["project"], s["region"]) for s in fields["sites"])
+                sites = (
+                    ProbedRegion(s["cloud"], s["project"], s["region"]) for s in fields["sites"]
+                )
                 intents.append(Intent(name, tuple(sites), float(fields["until"])))
         except (ValueError, KeyError, TypeError):
             continue

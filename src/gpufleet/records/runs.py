@@ -9,9 +9,9 @@ from itertools import compress, islice
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import each
 from gpufleet.progress import log
+from gpufleet.records.controller_nodes import ControllerNodeRecord
 from gpufleet.records.events import Move, Submitted
 from gpufleet.records.journal import Journal
-from gpufleet.records.stations import StationRecord
 from gpufleet.store import Store, StoreError
 from gpufleet.store.formats import open_record
 
@@ -29,7 +29,7 @@ class RunRecord:
         self._prefix = f"runs/{name}/{number:06d}"
         self._logs = f"{self._prefix}/logs"
         self.journal = Journal(store, f"{self._prefix}/journal")
-        self.station = StationRecord(store, self._prefix)
+        self.controller_node = ControllerNodeRecord(store, self._prefix)
         self._skipped_moves: set[int] = set()
 
     @property

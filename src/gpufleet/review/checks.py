@@ -14,7 +14,7 @@ from gpufleet.review import exposure
 from gpufleet.review.placing import Placed
 from gpufleet.review.report import Cost, Finding
 from gpufleet.review.rules import DEFAULT_SEVERITY, Rules
-from gpufleet.review.steps import Plan, name_of
+from gpufleet.review.steps import PulumiPlan, name_of
 from gpufleet.review.subjects import Subject
 from gpufleet.spec.terms import RENTED
 
@@ -30,7 +30,7 @@ class Evidence:
     before: Placed | None
     after: Placed | None
     cost: Cost | None
-    plan: Plan
+    plan: PulumiPlan
     jobs: Sequence[str] = ()
     components: Sequence[Placed] = ()
     """The fleets that a program of the user's own declares."""
@@ -189,7 +189,7 @@ def _running_job(seen: Evidence) -> Iterator[_Breach]:
             yield _Breach("running-job", f"{job} is running on nodes that this change ends")
 
 
-def ends_nodes(plan: Plan) -> bool:
+def ends_nodes(plan: PulumiPlan) -> bool:
     return any(
         change.operation in ("delete", "replace") and _NODE.fullmatch(change.name)
         for change in plan.changes

@@ -10,7 +10,7 @@ from gpufleet.remote.connection import last_line
 from gpufleet.review import stand_in
 from gpufleet.review.program import Program
 from gpufleet.review.replacements import is_known
-from gpufleet.review.steps import Plan, Resource, Step, changes_in, declared_in, deletion_of
+from gpufleet.review.steps import PulumiPlan, Resource, Step, changes_in, declared_in, deletion_of
 from gpufleet.spec.terms import RENTED
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.state_files import BY_PROJECT, META, state_key
@@ -19,7 +19,7 @@ from gpufleet.store import FolderStore
 _BASE, _HEAD = "base", "head"
 
 
-def compare(before: Program | None, after: Program | None) -> Plan:
+def compare(before: Program | None, after: Program | None) -> PulumiPlan:
     notes, known = [], None
     if before:
         try:
@@ -29,17 +29,19 @@ def compare(before: Program | None, after: Program | None) -> Plan:
             notes.append(f"The base's program fails, so all resources count as new: {cause}")
     existing = known or []
     if after is None:
-        return Plan("declared", changes_in(deletion_of(existing)), notes=notes, existing=known)
+        return PulumiPlan(
+            "declared", changes_in(deletion_of(existing)), notes=notes, existing=known
+        )
     try:
         steps = _preview(after, _HEAD, list(_as_state(existing, before)) if before else [])
     except GpufleetError as error:
-        return Plan("files", failure=str(error), existing=known)
+        return PulumiPlan("files", failure=str(error), existing=known)
     changes = changes_in(steps)
     if unsure := {c.type for c in changes if c.operation == "update" and not is_known(c.type)}:
         notes.append(
             f"Only the provider knows if it updates or replaces {', '.join(sorted(unsure))}."
         )
-    return Plan("declared", changes, declared_in(steps), notes=notes, existing=known)
+    return PulumiPlan("declared", changes, declared_in(steps), notes=notes, existing=known)
 
 
 def resources_of(program: Program) -> list[Resource]:

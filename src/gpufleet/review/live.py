@@ -8,7 +8,14 @@ from gpufleet.control.names import runs_on
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.standing import Standing, standing_of
 from gpufleet.review.program import Program
-from gpufleet.review.steps import Plan, Resource, changes_in, declared_in, deletion_of, drift_in
+from gpufleet.review.steps import (
+    PulumiPlan,
+    Resource,
+    changes_in,
+    declared_in,
+    deletion_of,
+    drift_in,
+)
 from gpufleet.spec.terms import RENTED
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.pulumi_cli import Stack
@@ -35,11 +42,11 @@ def read_recorded(stack: Stack) -> Recorded:
     return Recorded(resources, standing, [record.name for record in runs_on(stack)])
 
 
-def compare(backend: Backend, recorded: Recorded, after: Program | None) -> Plan:
+def compare(backend: Backend, recorded: Recorded, after: Program | None) -> PulumiPlan:
     """Raises GpufleetError if credentials or a plugin are missing."""
     existing = recorded.resources
     if after is None:
-        return Plan("live", changes_in(deletion_of(existing)), existing=existing)
+        return PulumiPlan("live", changes_in(deletion_of(existing)), existing=existing)
     types = {resource["type"].partition(":")[0] for resource in existing}
     clouds = {p.cloud for p in (recorded.standing.placement, after.placement) if p}
     clouds.update(cloud for cloud in RENTED if cloud in types)
@@ -48,4 +55,4 @@ def compare(backend: Backend, recorded: Recorded, after: Program | None) -> Plan
             raise GpufleetError(f"there are no {cloud} credentials")
     steps = after.preview_live(backend, needs_no_plugin=clouds.isdisjoint(RENTED))
     drift = drift_in(existing, steps)
-    return Plan("live", changes_in(steps), declared_in(steps), drift, existing=existing)
+    return PulumiPlan("live", changes_in(steps), declared_in(steps), drift, existing=existing)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpufleet.agent.redaction import without_secrets
+from gpufleet.agent.job.redaction import without_secrets
 from gpufleet.review.replacements import SECRET
 from gpufleet.review.report import Report
 

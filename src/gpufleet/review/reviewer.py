@@ -18,7 +18,7 @@ from gpufleet.review.placing import Placed, cost_of, place, with_pins
 from gpufleet.review.program import Program
 from gpufleet.review.report import INVALID_FILE, Cost, Finding, StackReport
 from gpufleet.review.rules import Rules
-from gpufleet.review.steps import Plan, Resource, name_of
+from gpufleet.review.steps import PulumiPlan, Resource, name_of
 from gpufleet.review.subjects import Side, Subject
 from gpufleet.review.tree import Tree
 from gpufleet.stack.backend import Backend
@@ -102,7 +102,7 @@ class Reviewer:
         after: Placed | None,
         recorded: Recorded,
         notes: list[str],
-    ) -> Plan:
+    ) -> PulumiPlan:
         pins = [recorded.standing.placement, *(s.written for s in (after, before) if s)]
 
         def program(tree: Tree, side: Side | None, placed: Placed | None) -> Program | None:
@@ -121,9 +121,9 @@ class Reviewer:
         old = program(self.base, subject.before, before)
         new = program(self.head, subject.after, after)
         if subject.after and subject.after.problem:
-            return Plan("files")
+            return PulumiPlan("files")
         if after and new is None:
-            return Plan("files", notes=["With no place to go, its resources are not known."])
+            return PulumiPlan("files", notes=["With no place to go, its resources are not known."])
         if self.backend and recorded.resources and subject.kind == "stack":
             try:
                 plan = live.compare(self.backend, recorded, new)
@@ -143,7 +143,7 @@ def _is_own(tree: Tree, subject: Subject, side: Side | None) -> bool:
     return subject.kind == "stack" and tree.has_own_program and bool(side and not side.problem)
 
 
-def _with_hidden(plan: Plan, program: Program) -> Plan:
+def _with_hidden(plan: PulumiPlan, program: Program) -> PulumiPlan:
     """Add what the program declares only once it knows the ids of resources yet to be made."""
     made = {(c.type, c.name) for c in plan.changes if c.operation in ("create", "replace")}
     if all(is_in_a_fleet(r) for r in plan.declared if (r["type"], name_of(r)) in made):

@@ -16,7 +16,7 @@ _OPERATIONS = get_args(Operation)
 
 
 @dataclass(frozen=True)
-class Plan:
+class PulumiPlan:
     mode: Mode
     changes: Sequence[ResourceChange] = ()
     declared: Sequence[Resource] = ()

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from gpufleet.errors import BadInput
-from gpufleet.spec import cedana
 from gpufleet.spec.accept import AcceptField
 from gpufleet.spec.document import read_document
 from gpufleet.spec.fields import (
@@ -25,6 +24,7 @@ from gpufleet.spec.fields import (
     one_of,
 )
 from gpufleet.spec.fleet import Fleet
+from gpufleet.spec.importers import cedana
 from gpufleet.spec.inputs import Inputs
 from gpufleet.spec.ports import Ports
 from gpufleet.spec.ray import RaySettings

@@ -19,7 +19,6 @@ from gpufleet.stack.commands import ask, preview, update
 from gpufleet.stack.history import EVERYTHING, NODES_LEFT, Update, parse_history
 from gpufleet.stack.kept_files import KeptFiles
 from gpufleet.stack.locks import Locked, outlast_locks, read_locks
-from gpufleet.stack.mending import StateLost, mend_backend, mend_history, mend_state
 from gpufleet.stack.project import JOBS_PROJECT, Project, edit_stack_file, write_project_file
 from gpufleet.stack.secrets import settings_in_file, settings_in_state, settings_to_add
 from gpufleet.stack.state import Resource, StackState, parse_state
@@ -30,6 +29,7 @@ from gpufleet.stack.state_files import (
     read_deployment,
     stack_names,
 )
+from gpufleet.stack.state_repair import StateLost, mend_backend, mend_history, mend_state
 
 _READ_RETRIES = 4
 

@@ -1,9 +1,9 @@
 """Tasks, jobs and runs: lasting shells on a fleet, driven from Python. See docs/python-api.md."""
 
 from gpufleet.tasks.command import Command, CommandError, CommandTimeout, Result
-from gpufleet.tasks.couriers import ShellLost
 from gpufleet.tasks.files import NoSuchFile
 from gpufleet.tasks.job import Job
+from gpufleet.tasks.rpc_client import ShellLost
 from gpufleet.tasks.run import Run
 from gpufleet.tasks.task import Task
 from gpufleet.tasks.window import Window

@@ -1,6 +1,6 @@
-"""How a task's bash takes commands from its keeper, and reports on them."""
+"""How a task's bash takes commands from its shell server, and reports on them."""
 
-from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
+from gpufleet.agent.job.library_path import DROP_CUDA_TOOLKIT
 
 _PROFILE = """\
 [ ! -r /etc/profile ] || . /etc/profile

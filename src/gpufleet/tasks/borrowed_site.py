@@ -28,7 +28,7 @@ class BorrowedSite(Site):
     def ranks_for(self, tasks: Sequence[str]) -> list[int]:
         with self._lock:
             fleet = self.inventory if self._access else live_inventory(self.stack)
-            roster = self._roster.seating(tasks)
+            roster = self._roster.with_tasks(tasks)
             if len(roster.ranks) > len(fleet.nodes):
                 has = counted(len(fleet.nodes), "node")
                 raise BadInput(f"{self.name} has {has}, too few for {len(roster.ranks)} tasks")

@@ -10,7 +10,7 @@ from typing import IO, Any, Self
 
 from gpufleet.errors import GpufleetError
 from gpufleet.progress import log
-from gpufleet.tasks.couriers import Couriers
+from gpufleet.tasks.rpc_client import RpcClient
 
 _IN_MEMORY_BYTES = 1 << 20
 _TAIL_BYTES = 2000
@@ -82,14 +82,14 @@ class Command:
     def __init__(
         self,
         task: str,
-        couriers: Couriers,
+        rpc: RpcClient,
         window: int,
         text: str,
         files: tuple[IO[bytes] | None, IO[bytes] | None] = (None, None),
         known_as: str | None = None,
     ) -> None:
         self.text = text
-        self._title, self._couriers = f"{task}: `{text}`", couriers
+        self._title, self._rpc = f"{task}: `{text}`", rpc
         name = known_as or f"command-{window}-{time.time_ns()}-{os.urandom(4).hex()}"  # they sort
         self._address = {"window": window, "command": name}
         self._outputs = Output(files[0]), Output(files[1])
@@ -109,7 +109,7 @@ class Command:
     def interrupt(self) -> None:
         """Presses Ctrl-C. A command that is still waiting for the shell is dropped."""
         if self._result is None:
-            self._couriers.ask(lambda: {"action": "interrupt", **self._address})
+            self._rpc.ask(lambda: {"action": "interrupt", **self._address})
 
     def __enter__(self) -> Self:
         return self
@@ -120,7 +120,7 @@ class Command:
             log.warning("%s goes on after Ctrl-C", self._title)
 
     def _start(self) -> None:
-        self._couriers.ask(lambda: {"action": "start", "text": self.text, **self._address})
+        self._rpc.ask(lambda: {"action": "start", "text": self.text, **self._address})
 
     def _run(self, timeout: float | None) -> None:
         if not self._follow("run", timeout, text=self.text):
@@ -139,7 +139,7 @@ class Command:
             self._outputs[stream].add(offsets[stream], data)
             offsets[stream] += len(data)
 
-        reply = self._couriers.ask(request, receive)
+        reply = self._rpc.ask(request, receive)
         if reply["status"]:
             exit_code, remark = reply["status"]
             if remark:

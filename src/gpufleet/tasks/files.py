@@ -11,7 +11,7 @@ from pathlib import Path
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.remote import sync
 from gpufleet.remote.connection import Connection
-from gpufleet.tasks.seat import Seat
+from gpufleet.tasks.node_handle import NodeHandle
 
 LocalPath = str | PathLike[str]
 
@@ -28,7 +28,7 @@ class Files:
     """Where the task's shells start."""
     home: str
     """Their $HOME."""
-    _seat: Seat
+    _node: NodeHandle
 
     def path(self, path: str) -> str:
         if "\0" in (path := fspath(path)):
@@ -51,20 +51,20 @@ class Files:
         for path in sources:
             name = path.resolve().name if path.name in ("", "..") else path.name
             there = posixpath.join(self.path(target), name) if inside else self.path(target)
-            self._seat.patiently(partial(_send, path, there, overwrite))
+            self._node.patiently(partial(_send, path, there, overwrite))
 
     def download(self, source: str, target: LocalPath = "") -> Path:
         """As `upload`, the other way and with no globs. Returns where it landed."""
         there, here = posixpath.normpath(self.path(source)), Path(target).expanduser()
         if not fspath(target) or fspath(target).endswith("/"):
             here /= posixpath.basename(there)
-        self._seat.patiently(lambda connection: sync.download(connection, there, here))
+        self._node.patiently(lambda connection: sync.download(connection, there, here))
         return here
 
     def read(self, path: str) -> str:
         quoted = shlex.quote(self.path(path))
         # After a mark, since a login script may print something first.
-        found = self._seat.output_of(f"[ ! -e {quoted} ] || {{ printf '\\0'; cat {quoted}; }}")
+        found = self._node.output_of(f"[ ! -e {quoted} ] || {{ printf '\\0'; cat {quoted}; }}")
         _, mark, content = found.partition(b"\0")
         if not mark:
             raise NoSuchFile(f"{self.name} has no file {self.path(path)}")
@@ -74,7 +74,7 @@ class Files:
         path = self.path(path)
         parent, file = shlex.quote(posixpath.dirname(path)), shlex.quote(path)
         data = content.encode() if isinstance(content, str) else content
-        self._seat.output_of(f"mkdir -p {parent} && cat > {file}", data)
+        self._node.output_of(f"mkdir -p {parent} && cat > {file}", data)
 
     def exists(self, path: str) -> bool:
         return self._test("-e", path)
@@ -93,7 +93,7 @@ class Files:
 
     def _test(self, flag: str, path: str) -> bool:
         test = f"test {flag} {shlex.quote(self.path(path))}"
-        return self._seat.patiently(lambda connection: connection.run(test)).exit_code == 0
+        return self._node.patiently(lambda connection: connection.run(test)).exit_code == 0
 
 
 def _send(source: Path, target: str, overwrite: bool, connection: Connection) -> None:

@@ -8,7 +8,7 @@ from gpufleet.spec.fleet import MAX_NODES
 from gpufleet.tasks.command import Command, Result
 from gpufleet.tasks.files import LocalPath
 from gpufleet.tasks.logdir import Logdir
-from gpufleet.tasks.seat import Seat
+from gpufleet.tasks.node_handle import NodeHandle
 from gpufleet.tasks.site import Site
 from gpufleet.tasks.task import Task, check_name, stop_all
 
@@ -75,8 +75,11 @@ def open_tasks(
     """A node and a shell for each name. Their variables are those that a job file's `run` gets."""
     for name in names:
         check_name(name)
-    seats = [Seat(site, rank) for rank in site.ranks_for(names)]
-    hosts, shared = [seat.node.private_address for seat in seats], site.inventory.shared
+    node_handles = [NodeHandle(site, rank) for rank in site.ranks_for(names)]
+    hosts, shared = (
+        [node_handle.node.private_address for node_handle in node_handles],
+        site.inventory.shared,
+    )
     common = {
         "GPUFLEET_NODES": str(len(names)),
         "GPUFLEET_HOSTS": ",".join(hosts),
@@ -86,6 +89,6 @@ def open_tasks(
 
     def open_task(rank: int) -> Task:
         env = common | {"GPUFLEET_RANK": str(rank)}
-        return Task(names[rank], seats[rank], logdir, env, restart=restart, folder=folder)
+        return Task(names[rank], node_handles[rank], logdir, env, restart=restart, folder=folder)
 
     return each(open_task, range(len(names)))

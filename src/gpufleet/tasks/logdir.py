@@ -32,6 +32,6 @@ class Logdir:
             if self._path is None:
                 root = task.path(self._root())
                 claim = _CLAIM.format(root=shlex.quote(root), name=shlex.quote(self._name))
-                name = task._seat.output_of(claim).decode().rpartition("\n")[2]
+                name = task._node.output_of(claim).decode().rpartition("\n")[2]
                 self._path = posixpath.join(root, name)
             return self._path

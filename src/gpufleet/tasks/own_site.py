@@ -60,7 +60,7 @@ class OwnSite(Site):
             self._check_it_is_ours(state)
             self._check_it_fits(state)
             self._keep |= before.kept
-            roster = before.seating(tasks)
+            roster = before.with_tasks(tasks)
             ranks = [roster.ranks[task] for task in tasks]
             if max(ranks) >= MAX_NODES:
                 raise BadInput(f"a fleet has {MAX_NODES} nodes at most")

@@ -49,7 +49,7 @@ class Roster(BaseModel, frozen=True):
                 f"if a newer one wrote them, upgrade\n{_way_out(stack)}"
             ) from error
 
-    def seating(self, tasks: Sequence[str]) -> Self:
+    def with_tasks(self, tasks: Sequence[str]) -> Self:
         """A name that it knows keeps its rank. Any other gets the lowest that is free."""
         taken = set(self.ranks.values())
         free = (rank for rank in itertools.count() if rank not in taken)

@@ -8,17 +8,17 @@ from contextlib import suppress
 from typing import IO
 from urllib.parse import quote
 
+from gpufleet.agent.job.library_path import DROP_CUDA_TOOLKIT
 from gpufleet.agent.layout import ROOT
-from gpufleet.agent.library_path import DROP_CUDA_TOOLKIT
 from gpufleet.errors import BadInput
 from gpufleet.progress import step
 from gpufleet.remote.connection import Completed
 from gpufleet.remote.tunnel import Tunnel
 from gpufleet.tasks.command import Command, Result
-from gpufleet.tasks.couriers import couriers_of
 from gpufleet.tasks.files import Files, NoSuchFile
 from gpufleet.tasks.logdir import Logdir
-from gpufleet.tasks.seat import Seat
+from gpufleet.tasks.node_handle import NodeHandle
+from gpufleet.tasks.rpc_client import rpc_client_of
 from gpufleet.tasks.window import Window
 
 _LONGEST_NAME = 200
@@ -37,16 +37,16 @@ class Task(Files):
     def __init__(
         self,
         name: str,
-        seat: Seat,
+        node_handle: NodeHandle,
         logdir: Logdir,
         env: Mapping[str, str],
         *,
         restart: bool = False,
         folder: str = ".",
     ) -> None:
-        self.name, self._seat, self._logdir = name, seat, logdir
+        self.name, self._node, self._logdir = name, node_handle, logdir
         self._state = f"{ROOT}/tasks/{quote(name)}"
-        self._couriers = couriers_of(name, seat, self._state)
+        self._rpc = rpc_client_of(name, node_handle, self._state)
         session = re.sub(r"[^\w=-]", "_", name.replace(".", "="))
         self._settings = {"session": session, "folder": folder, "env": dict(env)}
         self._windows: dict[int, Window] = {}
@@ -57,26 +57,26 @@ class Task(Files):
         self._state_path, self._is_new = opened["state"], opened["new"]
 
     def __repr__(self) -> str:
-        return f"<Task {self.name} on node {self._seat.rank} of {self._seat.site.name}>"
+        return f"<Task {self.name} on node {self._node.rank} of {self._node.site.name}>"
 
     @property
     def address(self) -> str:
         """Where SSH reaches it. It changes when the node is stopped and started."""
-        return self._seat.node.address
+        return self._node.node.address
 
     @property
     def private_address(self) -> str:
         """Where the run's other tasks reach it."""
-        return self._seat.node.private_address
+        return self._node.node.private_address
 
     @property
     def machine_id(self) -> str:
-        return self._seat.node.id
+        return self._node.node.id
 
     @property
     def shared(self) -> str | None:
         """The folder that all of the fleet's nodes see, if it has one."""
-        files = self._seat.site.inventory.shared
+        files = self._node.site.inventory.shared
         return files.path if files else None
 
     @property
@@ -87,8 +87,10 @@ class Task(Files):
     def attach_command(self) -> str:
         """What to type to join its tmux."""
         attach = f"cd {self._state} && TMUX= tmux -u -S ./tmux.sock attach"
-        seat = self._seat
-        return shlex.join(["gpufleet", "ssh", seat.site.name, "--node", str(seat.rank), attach])
+        node_handle = self._node
+        return shlex.join(
+            ["gpufleet", "ssh", node_handle.site.name, "--node", str(node_handle.rank), attach]
+        )
 
     def run(
         self,
@@ -122,10 +124,10 @@ class Task(Files):
 
     def run_apart(self, command: str) -> Completed:
         """In a shell of its own outside tmux, so it does not wait for a busy window."""
-        if not self._seat.is_local:  # over SSH, even this bash reads the image's .bashrc
+        if not self._node.is_local:  # over SSH, even this bash reads the image's .bashrc
             command = f"{DROP_CUDA_TOOLKIT}\n{command}"
         script = f"cd {shlex.quote(self.folder)} && bash -c {shlex.quote(command)}"
-        return self._seat.connection().run(script)
+        return self._node.connection().run(script)
 
     def install(self, script: str, *, again: bool = False) -> bool:
         """Runs it under `bash -e`, unless this very text has succeeded. Returns whether it ran."""
@@ -144,11 +146,11 @@ class Task(Files):
 
     def tunnel(self, port: int, local_port: int = 0) -> Tunnel:
         """For a `with` block, in which its `.port` on this machine leads to the node's `port`."""
-        return Tunnel(self._seat.connection, port, local_port)
+        return Tunnel(self._node.connection, port, local_port)
 
     def end_shells(self) -> None:
         """Hangs up on whatever runs in its windows. The next command gets a new shell."""
-        self._couriers.ask(lambda: {"action": "close"})
+        self._rpc.ask(lambda: {"action": "close"})
         for window in self._windows.values():
             window._forget()
 
@@ -158,22 +160,22 @@ class Task(Files):
 
     def start(self) -> None:
         """Starts its node, along with any other of the fleet that is stopped."""
-        self._seat.site.start()
+        self._node.site.start()
 
     def _window(self, number: int) -> Window:
         if number not in self._windows:
-            made = Window(self.name, self._couriers, number, self._settings)
+            made = Window(self.name, self._rpc, number, self._settings)
             self._windows.setdefault(number, made)
         return self._windows[number]
 
     def _disconnect(self) -> None:
-        self._couriers.close()
+        self._rpc.close()
         for window in self._windows.values():
             window._forget()
 
 
 def stop_all(tasks: list[Task]) -> None:
     """They are of one fleet."""
-    tasks[0]._seat.site.stop({task._seat.rank for task in tasks})
+    tasks[0]._node.site.stop({task._node.rank for task in tasks})
     for task in tasks:
         task._disconnect()

@@ -7,19 +7,17 @@ from typing import IO, Any
 
 from gpufleet.errors import BadInput
 from gpufleet.tasks.command import Command, Result
-from gpufleet.tasks.couriers import Couriers, Reply, ShellLost
+from gpufleet.tasks.rpc_client import Reply, RpcClient, ShellLost
 
 
 class Window:
     """Runs its commands in order. `cd`, `export` and `source` hold for the later ones."""
 
-    def __init__(
-        self, task: str, couriers: Couriers, number: int, settings: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, task: str, rpc: RpcClient, number: int, settings: Mapping[str, Any]) -> None:
         self.number = number
         self.latest: Command | None = None
         """In a shell that is reused, it begins as the last one that a script left behind."""
-        self._task, self._couriers, self._settings = task, couriers, settings
+        self._task, self._rpc, self._settings = task, rpc, settings
         self._is_open = False
 
     def run(
@@ -55,10 +53,10 @@ class Window:
 
     def _open(self) -> Reply:
         request = {"action": "open", "window": self.number, **self._settings}
-        reply = self._couriers.ask(lambda: request)
+        reply = self._rpc.ask(lambda: request)
         if reply["last"] and not self.latest:
             known_as, text = reply["last"]
-            self.latest = Command(self._task, self._couriers, self.number, text, known_as=known_as)
+            self.latest = Command(self._task, self._rpc, self.number, text, known_as=known_as)
         self._is_open = True
         return reply
 
@@ -75,7 +73,7 @@ class Window:
             raise BadInput('output is bytes; pass sys.stdout.buffer, or a file opened with "wb"')
         if not self._is_open:
             self._open()
-        command = Command(self._task, self._couriers, self.number, text.strip(), (stdout, stderr))
+        command = Command(self._task, self._rpc, self.number, text.strip(), (stdout, stderr))
         self.latest = command
         try:
             yield command

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 
-from gpufleet.collector import collect_rarely
+from gpufleet.gc_tuning import collect_rarely
 from tests.testcloud.relay import Dialect
 from tests.testcloud.relay.process import ProviderProcess
 

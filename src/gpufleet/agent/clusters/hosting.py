@@ -23,10 +23,10 @@ from gpufleet.agent.clusters.daemons import ENGINES, PATIENCE_SECONDS, POLL_SECO
 from gpufleet.agent.clusters.engine import Member, linked
 from gpufleet.agent.clusters.family import Family
 from gpufleet.agent.interruption import GRACE_SECONDS
+from gpufleet.agent.job.termination import Termination
 from gpufleet.agent.layout import AttemptFolder, read_json
 from gpufleet.agent.ports import free_ports
 from gpufleet.agent.processes import ProcessTree
-from gpufleet.agent.termination import Termination
 
 _TERMINATED = 128 + signal.SIGTERM
 _STRAGGLER_SECONDS = 1

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gpufleet.agent.clusters.daemons import ENGINES, PATIENCE_SECONDS, POLL_SECONDS, Daemons
 from gpufleet.agent.clusters.engine import Engine, Member, linked, short_path
-from gpufleet.agent.environment import node_environment, with_job_python
+from gpufleet.agent.job.environment import node_environment, with_job_python
 from gpufleet.agent.layout import ROOT, JobFolder, is_locked
 from gpufleet.agent.processes import ProcessTree
 from gpufleet.errors import GpufleetError

@@ -15,13 +15,13 @@ from gpufleet.checkpoint import Repository
 from gpufleet.clouds import CloudError, adapter_for
 from gpufleet.clouds.base import Check
 from gpufleet.clouds.first_boot import EXPIRY_FOLDER
-from gpufleet.control.agent_client import clients_for
+from gpufleet.control.attempt.client import clients_for
 from gpufleet.control.controller import Controller
 from gpufleet.control.doctor import gpu_check
 from gpufleet.control.doctor.jobs import PROOF, Kind
 from gpufleet.control.log_lines import ShowLines
 from gpufleet.control.shutdown import cancel_run
-from gpufleet.control.state import Run, Step, replay
+from gpufleet.control.state import RunState, Step, replay
 from gpufleet.errors import GpufleetError
 from gpufleet.progress import counted, dollars, duration, log, step
 from gpufleet.records.runs import RunRecord
@@ -49,7 +49,7 @@ class RunChecks:
         self._output: list[str] = []
 
     @property
-    def run(self) -> Run:
+    def run(self) -> RunState:
         return replay(self._record.journal.events)
 
     @property
@@ -143,7 +143,7 @@ class RunChecks:
                 cancel_run(self._backend, self._record, self._show, discard_outputs=True)
         return f"the fleet cost about {dollars(self.run.usd(time.time()))}"
 
-    def _drive(self, until: Step) -> Run:
+    def _drive(self, until: Step) -> RunState:
         def show(rank: int | str, lines: list[str]) -> None:
             self._output += filter(str.strip, lines)
             self._show(rank, lines)
@@ -151,7 +151,7 @@ class RunChecks:
         with _noting_errors(self._errors):
             return Controller(self._backend, self._record, show, cancel=self._cancel).drive(until)
 
-    def _finish_the_job(self) -> Run:
+    def _finish_the_job(self) -> RunState:
         if (run := self.run if self.run.verdict else self._drive(Step.COLLECT)).finished:
             raise self._failure("the job never started")
         return run

@@ -1,1 +1,1 @@
-"""Sweeps. Each trial is an ordinary one-node run, and a steward on each node looks after it."""
+"""Sweeps. Each trial is an ordinary one-node run, and a worker on each node looks after it."""

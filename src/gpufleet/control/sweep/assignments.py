@@ -1,43 +1,43 @@
-"""What a sweep's stewards and trials are told to do."""
+"""What a sweep's workers and trials are told to do."""
 
 from dataclasses import replace
 
 from gpufleet.agent.assignment import Assignment
 from gpufleet.agent.layout import attempt_folder
-from gpufleet.control.assignments import assignment_for
-from gpufleet.control.state import Run
+from gpufleet.control.attempt.assignments import assignment_for
+from gpufleet.control.state import RunState
 from gpufleet.control.sweep.packing import devices, slots_per_node
 from gpufleet.control.sweep.progress import Trial
-from gpufleet.control.sweep.views import as_steward, as_trial, fleet_at
-from gpufleet.records.events import Post
+from gpufleet.control.sweep.views import as_trial, as_worker, fleet_at
+from gpufleet.records.events import NodeRef
 from gpufleet.spec.sweep import DEVICES
 
 
-def for_steward(run: Run, post: Post) -> Assignment:
-    work = assignment_for(as_steward(run, post), post.rank)
+def for_worker(run: RunState, node_ref: NodeRef) -> Assignment:
+    work = assignment_for(as_worker(run, node_ref), node_ref.rank)
     work = replace(work, is_steward=True, outputs=list(run.job.outputs))
-    return _as_one_of(len(run.sweep.posts), work)
+    return _as_one_of(len(run.sweep.node_refs), work)
 
 
-def for_trial(run: Run, trial: Trial) -> Assignment:
-    """For its last start. Only the steward may end the node."""
+def for_trial(run: RunState, trial: Trial) -> Assignment:
+    """For its last start. Only the worker may end the node."""
     started, run_id = trial.starts[-1].started, run.submitted.run_id
     work = assignment_for(as_trial(run, trial), 0)
     env = work.env | {"GPUFLEET_RUN_ID": run_id, "GPUFLEET_TRIAL": str(trial.number)}
-    if fleet_at(run, started.post).gpu:
+    if fleet_at(run, started.node_ref).gpu:
         env[DEVICES] = devices(run.job, started.slot)
-    steward = attempt_folder(run_id, started.post.attempt)
+    worker = attempt_folder(run_id, started.node_ref.attempt)
     price = run.transfer_prices.get(run.job.checkpoint.store or "")
     work = replace(
         work,
         env=env,
-        steward_folder=steward,
+        steward_folder=worker,
         trial=trial.number,
         ends_node=False,
         transfer_prices={work.store: price} if work.store and price else {},
     )
-    seats = len(run.sweep.posts) * slots_per_node(run)
-    return _as_one_of(min(len(run.sweep.unfinished), seats), work)
+    slots = len(run.sweep.node_refs) * slots_per_node(run)
+    return _as_one_of(min(len(run.sweep.unfinished), slots), work)
 
 
 def _as_one_of(count: int, work: Assignment) -> Assignment:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from gpufleet.control.attempt.ranks import StopOrder
 from gpufleet.control.backoff import Waits
 from gpufleet.control.code_copy import CodeCopy
 from gpufleet.control.delivery import Delivery
 from gpufleet.control.log_lines import ShowLines
-from gpufleet.control.ranks import StopOrder
-from gpufleet.control.state import Run
+from gpufleet.control.state import RunState
 from gpufleet.parallel import in_background
 from gpufleet.records.events import Event
 from gpufleet.records.runs import RunRecord
@@ -26,7 +26,7 @@ class Closed(Exception):
 @dataclass
 class Context:
     record: RunRecord
-    run: Callable[[], Run]
+    run: Callable[[], RunState]
     append: Callable[[Event], None]
     access: Callable[[Inventory], FleetAccess]
     code: Callable[[], CodeCopy]

@@ -6,14 +6,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 
-from gpufleet.control.agent_client import AgentClient
+from gpufleet.control.attempt.client import AgentClient
 from gpufleet.control.live_run import LiveRun
 from gpufleet.control.log_lines import LogLines, ShowLines, feed_stored
-from gpufleet.control.state import Run
+from gpufleet.control.state import RunState
 from gpufleet.control.sweep import views
 from gpufleet.errors import BadInput
 from gpufleet.progress import log
-from gpufleet.records.events import Post
+from gpufleet.records.events import NodeRef
 from gpufleet.records.runs import RunRecord
 from gpufleet.remote.connection import CommandFailed, Unreachable
 from gpufleet.spec.inventory import Inventory
@@ -25,7 +25,7 @@ _POLL_SECONDS = 1
 
 @dataclass(frozen=True)
 class _Source:
-    post: Post
+    node_ref: NodeRef
     trial: int | None
     """None for the node's own log."""
     attempt: int
@@ -78,9 +78,9 @@ def show_sweep_logs(
         while True:
             run = current()
             for source, is_live in _sources(run):
-                if rank in (None, source.post.rank) and trial in (None, source.trial):
+                if rank in (None, source.node_ref.rank) and trial in (None, source.trial):
                     if source not in readers:
-                        nodes = access(views.fleet_at(run, source.post))
+                        nodes = access(views.fleet_at(run, source.node_ref))
                         readers[source] = _reader(run, record, nodes, source, show)
                     if has_a_key or not is_live:
                         _show(readers[source], is_live, follow)
@@ -110,34 +110,34 @@ def _show(reader: _Reader, is_live: bool, follow: bool) -> None:
             log.warning("%s", error)
 
 
-def _sources(run: Run) -> Iterator[tuple[_Source, bool]]:
+def _sources(run: RunState) -> Iterator[tuple[_Source, bool]]:
     """Each with whether its node still has the only whole copy."""
-    live = () if run.collected else run.sweep.posts.values()
+    live = () if run.collected else run.sweep.node_refs.values()
     earlier: set[str] = set()
     for number, attempt in enumerate(run.attempts, 1):
         for node in attempt.inventory.nodes:
-            if (post := Post(number, node.rank)) in live or node.id not in earlier:
-                yield _Source(post, None, number), post in live
+            if (node_ref := NodeRef(number, node.rank)) in live or node.id not in earlier:
+                yield _Source(node_ref, None, number), node_ref in live
         earlier.update(node.id for node in attempt.inventory.nodes)
     for trial in run.sweep.trials.values():
         for started, ended in trial.starts:
-            source = _Source(started.post, trial.number, started.attempt.number)
+            source = _Source(started.node_ref, trial.number, started.attempt.number)
             yield source, not ended and not run.collected
 
 
 def _reader(
-    run: Run, record: RunRecord, access: FleetAccess, source: _Source, show: ShowLines
+    run: RunState, record: RunRecord, access: FleetAccess, source: _Source, show: ShowLines
 ) -> _Reader:
     if source.trial is None:
-        client = AgentClient(access, views.node_at(run, source.post), run, source.attempt)
-        return _Reader(record, client, LogLines(source.post.rank, show))
+        client = AgentClient(access, views.node_at(run, source.node_ref), run, source.attempt)
+        return _Reader(record, client, LogLines(source.node_ref.rank, show))
     view = views.as_trial(run, run.sweep.trials[source.trial])
     [node] = view.attempts[source.attempt - 1].inventory.nodes
     client = AgentClient(access, node, view, source.attempt)
     return _Reader(record.of_trial(source.trial), client, LogLines(f"trial {source.trial}", show))
 
 
-def _check_choice(run: Run, rank: int | None, trial: int | None) -> None:
+def _check_choice(run: RunState, rank: int | None, trial: int | None) -> None:
     if trial is not None and trial not in run.sweep.trials:
         raise BadInput(f"there is no trial {trial}; see: gpufleet trials {run.job.name}")
     nodes = max((len(attempt.inventory.nodes) for attempt in run.attempts), default=0)

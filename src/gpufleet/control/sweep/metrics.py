@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from gpufleet.agent.job.redaction import without_secrets
 from gpufleet.agent.layout import METRICS_FILE
-from gpufleet.agent.redaction import without_secrets
 from gpufleet.records.events import Metric
 
 MAX_FILE_KIB = 1024

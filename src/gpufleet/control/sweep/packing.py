@@ -4,21 +4,25 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from gpufleet.control.limits import stop_time
-from gpufleet.control.state import Run, advance
-from gpufleet.records.events import AttemptEnded, NodesRetired, Post
+from gpufleet.control.state import RunState, advance
+from gpufleet.records.events import AttemptEnded, NodeRef, NodesRetired
 from gpufleet.spec.job import Job
 from gpufleet.spec.sweep import nodes_for, trials_per_node
 
 
-class Seat(NamedTuple):
-    post: Post
+class Slot(NamedTuple):
+    node_ref: NodeRef
     slot: int
 
 
-def free_seats(posts: Sequence[Post], slots: int, taken: Collection[Seat]) -> Iterator[Seat]:
+def free_slots(node_refs: Sequence[NodeRef], slots: int, taken: Collection[Slot]) -> Iterator[Slot]:
     """On the fullest nodes first, so that the others fall idle and can be released."""
-    for post in sorted(posts, key=lambda at: (-sum(seat.post == at for seat in taken), at.rank)):
-        yield from (Seat(post, slot) for slot in range(slots) if Seat(post, slot) not in taken)
+    for node_ref in sorted(
+        node_refs, key=lambda at: (-sum(slot_ref.node_ref == at for slot_ref in taken), at.rank)
+    ):
+        yield from (
+            Slot(node_ref, slot) for slot in range(slots) if Slot(node_ref, slot) not in taken
+        )
 
 
 def devices(job: Job, slot: int) -> str:
@@ -26,34 +30,34 @@ def devices(job: Job, slot: int) -> str:
     return ",".join(str(index) for index in range(slot * share, (slot + 1) * share))
 
 
-def slots_per_node(run: Run) -> int:
+def slots_per_node(run: RunState) -> int:
     assert run.inventory
     return trials_per_node(run.job, run.inventory.gpu)
 
 
-def fleet_size(run: Run) -> int:
+def fleet_size(run: RunState) -> int:
     """For a launch. A fleet that has nodes left keeps its ranks."""
     if run.inventory and run.bill.live_machines:
         return len(run.inventory.nodes)
     return max(nodes_for(run.job, len(run.sweep.unfinished)), 1)
 
 
-def is_worth_mending(run: Run) -> bool:
+def is_worth_mending(run: RunState) -> bool:
     """A mend brings back every missing rank, so each of them must have work waiting."""
     assert run.inventory
-    missing, slots = len(run.inventory.nodes) - len(run.sweep.posts), slots_per_node(run)
-    unseated = len(run.sweep.unfinished) - len(run.sweep.posts) * slots
-    return missing > 0 and (unseated > (missing - 1) * slots or not run.owns_fleet)
+    missing, slots = len(run.inventory.nodes) - len(run.sweep.node_refs), slots_per_node(run)
+    unplaced = len(run.sweep.unfinished) - len(run.sweep.node_refs) * slots
+    return missing > 0 and (unplaced > (missing - 1) * slots or not run.owns_fleet)
 
 
-def retirement(run: Run, event: NodesRetired) -> NodesRetired:
+def retirement(run: RunState, event: NodesRetired) -> NodesRetired:
     """What those nodes would have cost buys the others time, unless they are to be replaced."""
     after = advance(run, [event])
     later = None if is_worth_mending(after) else stop_time(after, event.at)
     return event.model_copy(update={"stop_at": later or run.bill.stop_at})
 
 
-def outcome(run: Run) -> AttemptEnded:
+def outcome(run: RunState) -> AttemptEnded:
     """Of a sweep whose trials have all finished."""
     codes = [trial.result.ending.exit_code for trial in run.sweep.those("failed") if trial.result]
     if codes:

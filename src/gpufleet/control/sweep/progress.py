@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from gpufleet.records.events import (
     AttemptEnded,
+    NodeRef,
     PlannedTrial,
-    Post,
     TrialEnded,
     TrialStarted,
 )
@@ -54,7 +54,7 @@ class Sweep:
     """Empty for a job with no matrix."""
 
     trials: Mapping[int, Trial] = field(default_factory=dict)
-    posts: Mapping[str, Post] = field(default_factory=dict)
+    node_refs: Mapping[str, NodeRef] = field(default_factory=dict)
     """By machine, for those that still bill."""
     last_loss: AttemptEnded | None = None
 
@@ -86,8 +86,10 @@ class Sweep:
             trial = replace(trial, starts=starts, result=event if event.finished else None)
         return replace(self, trials={**self.trials, event.trial: trial})
 
-    def joined_by(self, posts: Mapping[str, Post]) -> "Sweep":
-        return replace(self, posts={**posts, **self.posts})
+    def joined_by(self, node_refs: Mapping[str, NodeRef]) -> "Sweep":
+        return replace(self, node_refs={**node_refs, **self.node_refs})
 
     def only_on(self, machines: Collection[str]) -> "Sweep":
-        return replace(self, posts={id_: at for id_, at in self.posts.items() if id_ in machines})
+        return replace(
+            self, node_refs={id_: at for id_, at in self.node_refs.items() if id_ in machines}
+        )

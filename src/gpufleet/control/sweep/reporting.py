@@ -31,7 +31,7 @@ def announce_start(trial: Trial) -> None:
     step = started.attempt.resumed_step
     how = "starts" if step is None else f"resumes from step {step}"
     values = described(trial.plan.values)
-    log.info("Trial %d %s on node %d: %s", trial.number, how, started.post.rank, values)
+    log.info("Trial %d %s on node %d: %s", trial.number, how, started.node_ref.rank, values)
 
 
 def announce_end(sweep: Sweep, end: TrialEnded, last_lines: list[str]) -> None:

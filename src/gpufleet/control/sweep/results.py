@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpufleet.control.state import Run
+from gpufleet.control.state import RunState
 from gpufleet.control.sweep.progress import Trial
 from gpufleet.control.sweep.views import as_trial
 from gpufleet.records.events import Metric
@@ -14,15 +14,15 @@ CSV_FILE = "trials.csv"
 _OWN_COLUMNS = ("trial", "status", "exit_code", "note")
 
 
-def as_json(run: Run) -> list[dict[str, Any]]:
+def as_json(run: RunState) -> list[dict[str, Any]]:
     return [_row(run, trial) for trial in run.sweep.trials.values()]
 
 
-def as_csv(run: Run) -> bytes:
+def as_csv(run: RunState) -> bytes:
     return spreadsheet.as_csv(_cells(run, _plain))
 
 
-def as_text(run: Run) -> str:
+def as_text(run: RunState) -> str:
     return text.table(_cells(run, _rounded))
 
 
@@ -30,7 +30,7 @@ def described(values: Mapping[str, str]) -> str:
     return text.table([[f"{name}={value}" for name, value in values.items()]])
 
 
-def _row(run: Run, trial: Trial) -> dict[str, Any]:
+def _row(run: RunState, trial: Trial) -> dict[str, Any]:
     result, was_stopped = trial.result, run.verdict and not trial.result
     last = result or next((end for _, end in reversed(trial.starts) if end and end.output), None)
     return {
@@ -44,7 +44,7 @@ def _row(run: Run, trial: Trial) -> dict[str, Any]:
         "checkpoint_store": as_trial(run, trial).store,
         "attempts": [
             {
-                "rank": started.post.rank,
+                "rank": started.node_ref.rank,
                 "resumed_step": started.attempt.resumed_step,
                 "end_reason": ended and ended.ending.reason,
             }
@@ -53,7 +53,7 @@ def _row(run: Run, trial: Trial) -> dict[str, Any]:
     }
 
 
-def _cells(run: Run, show: Callable[[Metric], str]) -> list[list[str]]:
+def _cells(run: RunState, show: Callable[[Metric], str]) -> list[list[str]]:
     rows, variables = as_json(run), list(run.job.matrix or ())
     metrics = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
     headings = ["trial", *_distinct(variables, "matrix", _OWN_COLUMNS), "status", "exit_code"]

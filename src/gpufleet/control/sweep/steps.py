@@ -9,19 +9,19 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from gpufleet.control import recovery, resuming
-from gpufleet.control.agent_client import PATIENCE_SECONDS
+from gpufleet.control.attempt import recovery, resuming
+from gpufleet.control.attempt.client import PATIENCE_SECONDS
+from gpufleet.control.attempt.salvage import without_store
+from gpufleet.control.attempt.verdicts import verdict_on
 from gpufleet.control.launching import RunLaunch
 from gpufleet.control.limits import limit_reached
 from gpufleet.control.live_run import LiveRun
-from gpufleet.control.salvage import without_store
-from gpufleet.control.state import Run, Step, next_step
+from gpufleet.control.state import RunState, Step, next_step
 from gpufleet.control.steps import Steps
 from gpufleet.control.sweep import packing, results, views
 from gpufleet.control.sweep.context import Context
 from gpufleet.control.sweep.dispatch import ROUND_SECONDS, Dispatcher
-from gpufleet.control.sweep.stewards import Steward
-from gpufleet.control.verdicts import verdict_on
+from gpufleet.control.sweep.workers import Worker
 from gpufleet.errors import GpufleetError
 from gpufleet.files import atomic_writer
 from gpufleet.parallel import each
@@ -45,11 +45,11 @@ class StoreLost(Exception):
 class _Patient:
     """A change to the fleet that fails is tried again later, and meanwhile the trials go on."""
 
-    change: Callable[[Run], Event | None]
+    change: Callable[[RunState], Event | None]
     _next_try: float = 0
     _pause: float = _FIRST_PAUSE_SECONDS
 
-    def __call__(self, run: Run) -> Event | None:
+    def __call__(self, run: RunState) -> Event | None:
         try:
             return self.change(run) if time.monotonic() >= self._next_try else None
         except Superseded:
@@ -77,16 +77,16 @@ class SweepSteps(Steps):
         run = self._context.run()
         if next_step(run) is not Step.SUPERVISE or not limit_reached(run, time.time()):
             return None
-        stewards = [Steward(self._context, post) for post in run.sweep.posts.values()]
+        workers = [Worker(self._context, node_ref) for node_ref in run.sweep.node_refs.values()]
         with suppress(GpufleetError):
-            ended = recovery.self_ended([steward.client for steward in stewards])
+            ended = recovery.self_ended([worker.client for worker in workers])
             in_time = ended and not limit_reached(run, max(ended.values()))
-            if in_time and len(ended) == len(stewards) == len(recovery.ranks_that_ended(run)):
-                for steward in stewards:
-                    steward.vanished.set()
-                    steward.keep_log()
-                ranks = [steward.post.rank for steward in stewards]
-                recovery.end_nodes(run, ranks, self._orders.abort, ended)
+            if in_time and len(ended) == len(workers) == len(recovery.ranks_that_ended(run)):
+                for worker in workers:
+                    worker.vanished.set()
+                    worker.keep_log()
+                ranks = [worker.node_ref.rank for worker in workers]
+                recovery.end_nodes(run, ranks, self._stop_requests.abort, ended)
                 return events.NodesRetired(ended=ended, stop_at=run.bill.stop_at)
         return None
 
@@ -126,17 +126,19 @@ class SweepSteps(Steps):
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self._context, self._orders.halted)
+        return Dispatcher(self._context, self._stop_requests.halted)
 
-    def _launch(self, run: Run) -> Event:
-        if not run.sweep.posts:
+    def _launch(self, run: RunState) -> Event:
+        if not run.sweep.node_refs:
             return super()._launch(run)
         # A node was lost while another was being replaced. Those at work must not be moved.
-        if spare := [n.rank for n in recovery.live_nodes(run) if n.id not in run.sweep.posts]:
-            return events.NodesEnded(ended=recovery.end_nodes(run, spare, self._orders.abort))
+        if spare := [n.rank for n in recovery.live_nodes(run) if n.id not in run.sweep.node_refs]:
+            return events.NodesEnded(
+                ended=recovery.end_nodes(run, spare, self._stop_requests.abort)
+            )
         return self._start(run)
 
-    def _start(self, run: Run) -> Event:
+    def _start(self, run: RunState) -> Event:
         assert run.inventory
         return events.AttemptStarted(
             number=len(run.attempts) + 1,
@@ -146,11 +148,11 @@ class SweepSteps(Steps):
             store=run.deployed.store if run.deployed else run.attempts[-1].started.store,
         )
 
-    def _supervise(self, run: Run) -> Event:
+    def _supervise(self, run: RunState) -> Event:
         dispatcher, retire, mend = self._dispatcher, _Patient(self._retire), _Patient(self._mend)
         while not dispatcher.halt and (run := self._context.run()).sweep.unfinished:
             has_new_nodes = run.is_whole and not run.deployed
-            if has_new_nodes or (not run.sweep.posts and dispatcher.is_quiet):
+            if has_new_nodes or (not run.sweep.node_refs and dispatcher.is_quiet):
                 loss = run.sweep.last_loss or events.AttemptEnded(reason="node-lost")
                 return events.AttemptEnded(reason=loss.reason, rank=loss.rank)
             if change := retire(run) or mend(run):
@@ -160,55 +162,55 @@ class SweepSteps(Steps):
         run = self._context.run()
         return dispatcher.halt if dispatcher.halt and run.sweep.unfinished else packing.outcome(run)
 
-    def _retire(self, run: Run) -> Event | None:
+    def _retire(self, run: RunState) -> Event | None:
         if not (spent := self._dispatcher.withdraw_the_spent()):
             return None
-        for steward in spent:
-            if steward.ending:
-                log.warning("%s", verdict_on(steward.ending).detail)
+        for worker in spent:
+            if worker.ending:
+                log.warning("%s", verdict_on(worker.ending).detail)
             else:
-                log.info("Node %d has no trial left to run", steward.post.rank)
-        each(Steward.keep_log, spent)
+                log.info("Node %d has no trial left to run", worker.node_ref.rank)
+        each(Worker.keep_log, spent)
         self._record.journal.require_the_lead()
-        earlier = recovery.self_ended([steward.client for steward in spent])
-        ranks = [steward.post.rank for steward in spent]
-        ended = recovery.end_nodes(run, ranks, self._orders.abort, earlier) | earlier
-        loss = next((steward.ending for steward in spent if steward.ending), None)
-        usd = sum(steward.state.transfer_usd for steward in spent)
+        earlier = recovery.self_ended([worker.client for worker in spent])
+        ranks = [worker.node_ref.rank for worker in spent]
+        ended = recovery.end_nodes(run, ranks, self._stop_requests.abort, earlier) | earlier
+        loss = next((worker.ending for worker in spent if worker.ending), None)
+        usd = sum(worker.state.transfer_usd for worker in spent)
         retired = events.NodesRetired(ended=ended, loss=loss, transfer_usd=usd)
         return packing.retirement(self._context.run(), retired)
 
-    def _mend(self, run: Run) -> Event | None:
-        is_wanted = run.sweep.posts and run.may_try_again and packing.is_worth_mending(run)
+    def _mend(self, run: RunState) -> Event | None:
+        is_wanted = run.sweep.node_refs and run.may_try_again and packing.is_worth_mending(run)
         if not (run.bill.launch or is_wanted):  # a launch that was cut off must be accounted for
             return None
         if why := self._why_no_node_is_replaced(run):
             raise GpufleetError(why)
-        return RunLaunch(self._record, self._stack, self._orders.abort).mend(wait=False)
+        return RunLaunch(self._record, self._stack, self._stop_requests.abort).mend(wait=False)
 
-    def _recover(self, run: Run) -> Event:
+    def _recover(self, run: RunState) -> Event:
         if not run.is_whole and (why := self._why_no_node_is_replaced(run)):
             return events.Concluded(status="failed", exit_code=1, detail=why)
         return events.NodesEnded(ended={})
 
-    def _why_no_node_is_replaced(self, run: Run) -> str | None:
+    def _why_no_node_is_replaced(self, run: RunState) -> str | None:
         nodes = run.attempts[-1].inventory.nodes
-        missing = [node.rank for node in nodes if node.id not in run.sweep.posts]
+        missing = [node.rank for node in nodes if node.id not in run.sweep.node_refs]
         return recovery.meant_to_end(run, self._stack, missing)
 
-    def _collect(self, run: Run) -> Event:
+    def _collect(self, run: RunState) -> Event:
         dispatcher = self._dispatcher
         with step("Fetching logs and outputs"):
-            stewards = dispatcher.stewards
-            # With no store, a steward would go on guarding outputs that have been fetched.
-            awaited = [] if self._context.has_lost_its_store else stewards
+            workers = dispatcher.workers
+            # With no store, a worker would go on guarding outputs that have been fetched.
+            awaited = [] if self._context.has_lost_its_store else workers
             self._wait_until(lambda: dispatcher.is_quiet and all(s.state.over for s in awaited))
-            each(Steward.keep_log, stewards)
-            ended = recovery.self_ended([s.client for s in stewards if s.vanished.is_set()])
+            each(Worker.keep_log, workers)
+            ended = recovery.self_ended([s.client for s in workers if s.vanished.is_set()])
         self._context.close()
         with atomic_writer(self._output / results.CSV_FILE) as file:
             file.write(results.as_csv(self._context.run()))
-        usd = sum(steward.state.transfer_usd for steward in stewards)
+        usd = sum(worker.state.transfer_usd for worker in workers)
         return events.Collected(output=self._output, ended=ended, transfer_usd=usd)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
@@ -218,22 +220,22 @@ class SweepSteps(Steps):
             self._context.pause(ROUND_SECONDS)
             if time.monotonic() - began > PATIENCE_SECONDS and (outage := self._dispatcher.outage):
                 raise outage
-            for steward in self._dispatcher.stewards:
-                silence = min(steward.silence, time.monotonic() - began)
-                if silence > PATIENCE_SECONDS and not steward.vanished.is_set():
-                    rank = steward.post.rank
+            for worker in self._dispatcher.workers:
+                silence = min(worker.silence, time.monotonic() - began)
+                if silence > PATIENCE_SECONDS and not worker.vanished.is_set():
+                    rank = worker.node_ref.rank
                     raise Unreachable(f"the job could not be stopped: no answer from rank {rank}")
 
-    def _dismiss(self, run: Run) -> None:
-        def tell(post: events.Post) -> None:
+    def _dismiss(self, run: RunState) -> None:
+        def tell(node_ref: events.NodeRef) -> None:
             with suppress(GpufleetError):
-                Steward(self._context, post).client.send("dismiss")
+                Worker(self._context, node_ref).client.send("dismiss")
 
-        each(tell, run.sweep.posts.values())
+        each(tell, run.sweep.node_refs.values())
 
-    def _bring_home(self, run: Run) -> float:
+    def _bring_home(self, run: RunState) -> float:
         trials = [views.as_trial(run, trial) for trial in run.sweep.trials.values()]
         return sum(each(resuming.bring_home, trials, at_once=4))
 
-    def _holding_the_survivors(self, run: Run) -> AbstractContextManager[None]:
+    def _holding_the_survivors(self, run: RunState) -> AbstractContextManager[None]:
         return nullcontext()  # every poll does that

@@ -1,4 +1,4 @@
-"""A trial, and a node's steward, each seen as an ordinary run. Pure.
+"""A trial, and a node's worker, each seen as an ordinary run. Pure.
 
 So they are started, resumed and collected by the code that does so for any run.
 """
@@ -6,18 +6,18 @@ So they are started, resumed and collected by the code that does so for any run.
 from dataclasses import replace
 
 from gpufleet.agent.layout import METRICS_FILE
-from gpufleet.control.state import Attempt, Run
+from gpufleet.control.state import Attempt, RunState
 from gpufleet.control.sweep.progress import Sweep, Trial
-from gpufleet.records.events import Post
+from gpufleet.records.events import NodeRef
 from gpufleet.spec.inventory import Inventory, Node
 
 
-def fleet_at(run: Run, post: Post) -> Inventory:
-    return run.attempts[post.attempt - 1].inventory
+def fleet_at(run: RunState, node_ref: NodeRef) -> Inventory:
+    return run.attempts[node_ref.attempt - 1].inventory
 
 
-def node_at(run: Run, post: Post) -> Node:
-    return fleet_at(run, post).nodes[post.rank]
+def node_at(run: RunState, node_ref: NodeRef) -> Node:
+    return fleet_at(run, node_ref).nodes[node_ref.rank]
 
 
 def trial_store(store: str | None, number: int) -> str | None:
@@ -32,11 +32,11 @@ def sweep_store(of_a_trial: str) -> str:
     return f"{location.rpartition('/')[0]}{mark}{query}"
 
 
-def as_steward(run: Run, post: Post) -> Run:
-    return without_outputs(replace(run, attempts=run.attempts[: post.attempt]))
+def as_worker(run: RunState, node_ref: NodeRef) -> RunState:
+    return without_outputs(replace(run, attempts=run.attempts[: node_ref.attempt]))
 
 
-def as_trial(run: Run, trial: Trial) -> Run:
+def as_trial(run: RunState, trial: Trial) -> RunState:
     """Its attempts are the trial's starts, each on a fleet of one node."""
     job, number = run.job, trial.number
     store = trial_store(job.checkpoint.store, number)
@@ -44,7 +44,7 @@ def as_trial(run: Run, trial: Trial) -> Run:
         "env": job.env | trial.plan.values,
         "outputs": tuple(dict.fromkeys([*job.outputs, METRICS_FILE])),
         "checkpoint": job.checkpoint.model_copy(update={"store": store}),
-        "inputs": {},  # it has the steward's
+        "inputs": {},  # it has the worker's
     }
     submitted = run.submitted.model_copy(
         update={
@@ -54,13 +54,13 @@ def as_trial(run: Run, trial: Trial) -> Run:
         }
     )
     attempts = tuple(
-        Attempt(started.attempt, _alone(run, started.post), ended.ending if ended else None)
+        Attempt(started.attempt, _alone(run, started.node_ref), ended.ending if ended else None)
         for started, ended in trial.starts
     )
     return replace(run, submitted=submitted, attempts=attempts, sweep=Sweep())
 
 
-def without_outputs(run: Run) -> Run:
+def without_outputs(run: RunState) -> RunState:
     job = run.job.model_copy(update={"outputs": ()})
     return replace(run, submitted=run.submitted.model_copy(update={"job": job}))
 
@@ -69,6 +69,6 @@ def _parts(store: str) -> tuple[str, str, str]:
     return store.partition("?") if "://" in store else (store, "", "")
 
 
-def _alone(run: Run, post: Post) -> Inventory:
-    node = node_at(run, post).model_copy(update={"rank": 0})
-    return fleet_at(run, post).model_copy(update={"nodes": (node,)})
+def _alone(run: RunState, node_ref: NodeRef) -> Inventory:
+    node = node_at(run, node_ref).model_copy(update={"rank": 0})
+    return fleet_at(run, node_ref).model_copy(update={"nodes": (node,)})

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpufleet.agent.environment import node_environment, with_job_python
+from gpufleet.agent.job.environment import node_environment, with_job_python
 from gpufleet.agent.layout import JobFolder
 from gpufleet.agent.processes import in_tmux
 

@@ -1,6 +1,6 @@
 """The simple policies that ours is measured against."""
 
-from gpufleet.market.situation import Action, Site, Situation
+from gpufleet.market.situation import Action, PricedPlace, Situation
 from gpufleet.spec.terms import Market
 
 
@@ -20,6 +20,6 @@ def on_demand_only(seen: Situation) -> Action:
     return Action("launch", _cheapest(seen, "on-demand"), "it is the cheapest on demand")
 
 
-def _cheapest(seen: Situation, market: Market) -> Site | None:
+def _cheapest(seen: Situation, market: Market) -> PricedPlace | None:
     untried = (s for s in seen.sites if s.market == market and s.name not in seen.tried)
     return min(untried, key=lambda site: site.usd_per_hour, default=None)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpufleet.market.simulation.problem import Problem, Rental
-from gpufleet.market.situation import PROBE_HOURS, Action, Site, Situation
+from gpufleet.market.situation import PROBE_HOURS, Action, PricedPlace, Situation
 from gpufleet.market.traces import ZoneTrace
 from gpufleet.spec.terms import Market
 
@@ -26,7 +26,7 @@ class Course:
         self.is_running = False
         self._zones = {zone.zone: zone for zone in problem.traces.zones}
         self._tick_hours = problem.traces.tick_seconds / 3600
-        self._priced: tuple[int, list[Site]] | None = None
+        self._priced: tuple[int, list[PricedPlace]] | None = None
 
     @property
     def finished(self) -> bool:
@@ -72,7 +72,7 @@ class Course:
     def release(self) -> None:
         self.is_running = False
 
-    def advance(self) -> Site | None:
+    def advance(self) -> PricedPlace | None:
         """Lets a tick pass. Gives the site if the job is then preempted there."""
         if not self.is_running:
             self.tick += 1
@@ -105,15 +105,15 @@ class Course:
     def _is_starting(self) -> bool:
         return self.tick - self.launches[-1].start_tick < self.problem.restart
 
-    def _here(self) -> Site:
+    def _here(self) -> PricedPlace:
         return self._site(self.launches[-1].zone, self.launches[-1].market)
 
-    def _site(self, name: str, market: Market) -> Site:
+    def _site(self, name: str, market: Market) -> PricedPlace:
         problem, zone = self.problem, self._zones[name]
         moves = self.work_done and _region(zone) != _region(self._zones[self.launches[-1].zone])
         tick = min(self.tick, problem.deadline - 1)  # the trace may end at the deadline
         price = problem.usd_per_hour(zone, market, tick) * problem.nodes
-        return Site(name, market, price, problem.move_usd if moves else 0)
+        return PricedPlace(name, market, price, problem.move_usd if moves else 0)
 
 
 def _region(zone: ZoneTrace) -> tuple[str, str]:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpufleet.market.pilot import Pilot
 from gpufleet.market.policy import decide
+from gpufleet.market.policy_runner import PolicyRunner
 from gpufleet.market.simulation.baselines import cheapest_first, on_demand_only
 from gpufleet.market.simulation.course import Course
 from gpufleet.market.simulation.optimum import optimum_usd
@@ -14,7 +14,7 @@ from gpufleet.market.situation import Action, Situation
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulationResult:
     course: Course
     optimum_usd: float
     cheapest_first_usd: float
@@ -32,8 +32,8 @@ class Outcome:
         }
 
 
-def simulate(problem: Problem) -> Outcome:
-    return Outcome(
+def simulate(problem: Problem) -> SimulationResult:
+    return SimulationResult(
         follow(problem),
         optimum_usd(problem),
         follow(problem, cheapest_first).usd,
@@ -42,10 +42,10 @@ def simulate(problem: Problem) -> Outcome:
 
 
 def follow(problem: Problem, policy: Callable[[Situation], Action] = decide) -> Course:
-    course, pilot = Course(problem), Pilot(policy=policy)
+    course, policy_runner = Course(problem), PolicyRunner(policy=policy)
     while not course.is_over:
-        if pilot.step(course.situation, course.attempt).verb == "release":
+        if policy_runner.step(course.situation, course.attempt).verb == "release":
             course.release()
         elif preempted := course.advance():
-            pilot.lost(preempted, course.now)
+            policy_runner.lost(preempted, course.now)
     return course

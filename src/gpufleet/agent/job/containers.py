@@ -1,0 +1,203 @@
+"""Runs the job's scripts in a container: `setup` makes an image, and `run` runs in that."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from gpufleet.agent import processes
+from gpufleet.agent.assignment import GRANT_SECONDS
+from gpufleet.agent.job.environment import job_exports, plain_variables
+from gpufleet.agent.job.repositories import repository_of
+from gpufleet.agent.job.runtimes import (
+    Runtime,
+    find_runtime,
+    login_file,
+    our_user,
+    pull_arguments,
+    run_options,
+)
+from gpufleet.agent.job.scripts import Scripts
+from gpufleet.agent.layout import CHECKPOINTS, ROOT, SCRATCH, agent_command
+from gpufleet.agent.polling import SHORTEST_SECONDS
+from gpufleet.parallel import in_background
+
+# Variables come on stdin, so that no secret reaches a command line, `inspect` or the image.
+_SETUP = """
+eval "$(cat)"
+bash -eo pipefail "$1/setup.sh"
+code=$?
+shift
+[ "$1" = 0:0 ] || chown -hR "$@"
+exit $code
+"""
+# The first process outstays the script, or its end would kill a trainer in mid-save.
+_RUN = """
+eval "$(cat)"
+bash -eo pipefail "$1/run.sh"
+echo $? > "$1/exit-code"
+while kill -0 -1 2> /dev/null; do sleep 0.05; done
+"""
+# The image need not have a Python that could run the agent.
+_COMMIT = r"""#!/usr/bin/env bash
+trap '' TERM
+fail() { echo "gpufleet-commit: error: $2" >&2; exit "$1"; }
+step= all=false
+for word; do
+  if [ "$word" = --all ]; then all=true
+  elif [[ -z $step && $word =~ ^[0-9]{1,18}$ ]]; then step=$((10#$word))
+  else fail 2 "'$word' is not a whole number, such as 100"; fi
+done
+[ "$step" ] || fail 2 "usage: gpufleet-commit [--all] STEP"
+{ read -r port token < "${0%/*}/../address"; } 2> /dev/null ||
+  fail 1 "only the job's \`run\` can commit, while it runs"
+exec 3<> "/dev/tcp/127.0.0.1/$port" || fail 1 "the agent does not answer"
+printf '{"token": "%s", "call": "commit", "arguments": {"step": %s, "everywhere": %s}}\n' \
+  "$token" "$step" "$all" >&3
+read -r reply <&3 || fail 1 "the agent does not answer"
+[[ $reply == '{"result"'* ]] || { reply=${reply#*: \"}; fail 1 "${reply%\"\}}"; }
+"""
+_LOGIN = ("IMAGE_REGISTRY_USERNAME", "IMAGE_REGISTRY_PASSWORD")
+_IS_OURS = ("GPUFLEET_", "PYTHONUNBUFFERED")
+
+
+class ContainerScripts(Scripts):
+    _image = ""
+
+    def use_setup(self, name: str) -> bool:
+        self._image = f"localhost/gpufleet-job:{name[:24]}"
+        return self._ask("image", "inspect", self._image)
+
+    def start(self, step: str, text: str) -> None:
+        folder = self._work.attempt.path
+        (folder / f"{step}.sh").write_text(text + "\n")
+        (self._work.attempt.programs / "gpufleet-commit").write_text(_COMMIT)
+        first = folder / f"first-{step}.sh"
+        first.write_text(_SETUP if step == "setup" else _RUN)
+        processes.count_only_those_below(["bash", str(first)])
+        self._child = child = self._processes.start(
+            ["bash", "-ec", self._setup_line(first) if step == "setup" else self._run_line(first)],
+            stdin=subprocess.PIPE,
+            stdout=self._pipe,
+            stderr=self._pipe,
+        )
+        in_background(lambda: self._send_variables(child))
+
+    def exit_code(self) -> int | None:
+        of_the_runtime = super().exit_code()
+        with suppress(FileNotFoundError, ValueError):
+            return int((self._work.attempt.path / "exit-code").read_text())
+        return of_the_runtime
+
+    def await_exit(self, alarm: int, seconds: float) -> None:
+        """The script's exit code comes before the runtime's."""
+        super().await_exit(alarm, SHORTEST_SECONDS)
+
+    def stop(self, is_overdue: Callable[[], bool]) -> None:
+        if self._child is None:
+            return
+        if self._child.returncode is None and not self._is_running_the_job():
+            # A pull or a setup has nothing to save. Under sudo, the runtime is not ours to signal.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGTERM)
+            self._remove_the_container()
+        super().stop(is_overdue)
+        self._remove_the_container()
+
+    def _remove_the_container(self) -> None:
+        self._ask("rm", "--force", *["--time=0"] * self._runtime.is_podman, self._name)
+
+    def _is_running_the_job(self) -> bool:
+        return (self._work.attempt.path / "run.sh").exists() and bool(processes.of_the_job())
+
+    def _setup_line(self, first: Path) -> str:
+        """As root, so that it can install packages. What it leaves in our folders becomes ours."""
+        work, name = self._work, self._name
+        assert work.image
+        ours = [work.job.path, *map(Path.resolve, [Path(SCRATCH), work.checkpoint_folder])]
+        arguments = [first, work.attempt.path, our_user(self._runtime), *ours]
+        run = self._line("run", *self._options, "--user=0:0", work.image, *map(str, arguments))
+        forget = self._line("rm", "--force", name) + " > /dev/null 2>&1 || true"
+        commit = self._line("commit", name, self._image)
+        quietly = f'said=$({commit} 2>&1) || {{ echo "$said"; exit 1; }}'
+        return (
+            f"trap {shlex.quote(forget)} EXIT\n{self._private_pull(work.image)}\n{run}\n{quietly}"
+        )
+
+    def _private_pull(self, image: str) -> str:
+        """Returns the line that pulls with the job's login, or else with that of the node's role.
+
+        The login lies in memory for that long.
+        """
+        work = self._work
+        user, password = map(work.env.get, _LOGIN)
+        has_a_login = (user and password) or repository_of(image, work.cloud)
+        if not has_a_login or self._ask("image", "inspect", image):
+            return ""
+        memory = "/dev/shm" if sys.platform == "linux" else None
+        folder = tempfile.mkdtemp(prefix="gpufleet-login-", dir=memory)
+        file = Path(folder, "config.json")
+        pull = [*self._runtime.command, *pull_arguments(self._runtime, image, folder)]
+        if user and password:
+            file.write_text(login_file(image, user, password))
+        else:
+            patience = GRANT_SECONDS if work.pull_is_granted else 0
+            pull = [*agent_command(Path.cwd()), "pull", image, str(file), str(patience), *pull]
+        forget = shlex.quote(shlex.join(["rm", "-rf", folder]))
+        return f"(trap {forget} EXIT; {shlex.join(pull)})"
+
+    def _run_line(self, first: Path) -> str:
+        options = [*self._options, "--rm", "--pull=never", f"--user={our_user(self._runtime)}"]
+        arguments = [self._image, str(first), str(self._work.attempt.path)]
+        return f"exec {self._line('run', *options, *arguments)}"
+
+    def _send_variables(self, child: subprocess.Popen[bytes]) -> None:
+        work = self._work
+        home = work.job.path / "home"
+        home.mkdir(exist_ok=True)
+        variables = {
+            "HOME": str(home),
+            "USER": self._environment.get("USER", "gpufleet"),
+            **{k: v for k, v in self._environment.items() if k.startswith(_IS_OURS)},
+            **plain_variables(work),
+        }
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+        lines += job_exports(work)
+        assert child.stdin
+        with suppress(OSError), child.stdin as sink:  # the runtime says why it did not read
+            sink.write(os.fsencode("\n".join(lines)))
+
+    @property
+    def _options(self) -> list[str]:
+        work = self._work
+        root, linked = Path(ROOT).absolute(), (Path(SCRATCH).resolve(), Path(CHECKPOINTS).resolve())
+        folders = [root, *(path for path in linked if not path.is_relative_to(root))]
+        folders += [Path(work.shared)] if work.shared else []
+        devices = [path.name for path in Path("/dev").iterdir()]
+        options = run_options(self._runtime, folders, work.job.work, devices)
+        return [*options, f"--name={self._name}", "--label=gpufleet"]
+
+    @property
+    def _name(self) -> str:
+        digest = hashlib.sha256(os.fsencode(self._work.attempt.path)).hexdigest()
+        return f"gpufleet-{digest[:16]}"
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        return find_runtime(may_sudo=self._work.cloud in ("aws", "gcp"))
+
+    def _line(self, *arguments: str) -> str:
+        return shlex.join([*self._runtime.command, *arguments])
+
+    def _ask(self, *arguments: str) -> bool:
+        command = [*self._runtime.command, *arguments]
+        return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode

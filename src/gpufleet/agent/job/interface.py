@@ -1,0 +1,98 @@
+"""What a job is given to work with gpufleet: its folders, its commands and its Python library."""
+
+from __future__ import annotations
+
+import shlex
+from importlib import resources
+from pathlib import Path
+
+from gpufleet.agent.assignment import Assignment
+from gpufleet.agent.checkpointing.snapshots import remove_tree
+from gpufleet.agent.layout import CHECKPOINTS, SCRATCH, agent_command, write_program
+from gpufleet.files import remove
+
+# The login's home differs between clouds, and trainers store their checkpoints' paths.
+_CHECKPOINTS_ON_CLOUDS = Path("/var/tmp/gpufleet-checkpoints")
+_LIBRARY = "gpufleet_job"
+# A shutdown signals every process of the job, and a commit that is under way must outlive that.
+_COMMIT = "#!/bin/sh\ntrap '' TERM\nexec {commit} \"$@\"\n"
+_SITECUSTOMIZE = """\
+import os, sys
+from importlib.machinery import PathFinder
+
+import gpufleet_job.startup
+
+# This file hides the environment's own, which must still run.
+_others = [path for path in sys.path if path != os.path.dirname(__file__)]
+_hidden = PathFinder.find_spec("sitecustomize", _others)
+if _hidden and _hidden.origin:
+    __file__ = _hidden.origin
+    _hidden.loader.exec_module(sys.modules[__name__])
+"""
+
+
+def install(work: Assignment) -> dict[str, str]:
+    """Makes the job's folders and programs, and returns the variables that name them."""
+    attempt = work.attempt
+    _make_room_for_checkpoints(work)
+    if work.job.trial_work:
+        _link(attempt.trial_work, work.job.trial_work)
+    folders = {
+        "GPUFLEET_CHECKPOINT_DIR": work.checkpoint_folder,
+        "GPUFLEET_SCRATCH": Path(SCRATCH).absolute(),
+        "GPUFLEET_SHARED": Path(work.shared) if work.shared else work.job.path / "unshared",
+        "GPUFLEET_WORK_DIR": work.job.work,
+        "GPUFLEET_AGENT_DIR": attempt.path,
+    }
+    for folder in (*folders.values(), attempt.programs, attempt.facts):
+        folder.mkdir(parents=True, exist_ok=True)
+    commit = shlex.join([*agent_command(Path.cwd()), "commit", str(attempt.path)])
+    write_program(attempt.programs / "gpufleet-commit", _COMMIT.format(commit=commit))
+    return {
+        **{name: str(folder) for name, folder in folders.items()},
+        "GPUFLEET_CHECKPOINT_REQUEST": str(attempt.wanted),
+        **_install_the_library(work),
+    }
+
+
+def search_paths(work: Assignment) -> dict[str, str]:
+    """Returns the folder that goes at the front of each search path, whatever `env` sets."""
+    return {"PATH": str(work.attempt.programs), "PYTHONPATH": str(work.attempt.library)}
+
+
+def needs_one_world(work: Assignment) -> bool:
+    return work.engine == "torchrun" and work.nodes > 1 and not work.is_steward
+
+
+def _make_room_for_checkpoints(work: Assignment) -> None:
+    if work.checkpoint_dir:  # it has been cleared along with the outputs
+        return
+    if work.cloud in ("aws", "gcp"):
+        _CHECKPOINTS_ON_CLOUDS.mkdir(0o700, exist_ok=True)
+        if not Path(CHECKPOINTS).is_symlink():
+            Path(CHECKPOINTS).symlink_to(_CHECKPOINTS_ON_CLOUDS)
+    remove_tree(work.checkpoint_folder)  # an earlier attempt's last writes were never committed
+    _link(work.attempt.checkpoint, work.checkpoint_folder)
+
+
+def _install_the_library(work: Assignment) -> dict[str, str]:
+    """Returns the variables that switch its hooks on."""
+    library = work.attempt.library
+    (library / _LIBRARY).mkdir(parents=True, exist_ok=True)
+    for source in resources.files(_LIBRARY).iterdir():
+        if source.name.endswith(".py"):
+            (library / _LIBRARY / source.name).write_bytes(source.read_bytes())
+    variables = {"GPUFLEET_PYTHON_HOOKS": str(library)}
+    if work.trainer:
+        variables["GPUFLEET_TRAINER"] = work.trainer
+        variables["GPUFLEET_SAVE_INTERVAL"] = str(work.save_interval or "inf")
+    if needs_one_world(work):
+        variables["GPUFLEET_ONE_WORLD"] = "1"
+    if work.trainer or needs_one_world(work):
+        (library / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+    return variables
+
+
+def _link(link: Path, target: Path) -> None:
+    remove(link)
+    link.symlink_to(target)

@@ -1,0 +1,64 @@
+"""The job's output and the agent's own remarks, to the log and the tmux pane, without secrets."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gpufleet.agent.job.log_file import LogWriter
+from gpufleet.agent.job.redaction import Redactor
+
+_LAST_BYTES_SECONDS = 10
+
+
+class JobOutput:
+    def __init__(self, log: Path, secrets: Iterable[str]) -> None:
+        self._secrets = [os.fsencode(secret) for secret in secrets]
+        self._log = LogWriter(log)
+        self._lock = threading.Lock()
+        self._mid_line = False
+        self._warned: set[str] = set()
+        self._reading_end, self.pipe = os.pipe()
+        self._copier = threading.Thread(target=self._copy, daemon=True)
+        self._copier.start()
+
+    def redacted(self, text: str) -> bytes:
+        redactor = Redactor(self._secrets)
+        return redactor.feed(os.fsencode(text)) + redactor.finish()
+
+    def say(self, remark: str) -> None:
+        line = self.redacted(f"gpufleet: {remark}\n")
+        with self._lock:
+            self._write(b"\n" * self._mid_line + line)
+
+    def warn_once(self, subject: str, warning: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            self.say(f"warning: {warning}")
+
+    def close_pipe(self) -> None:
+        os.close(self.pipe)
+        self._copier.join(_LAST_BYTES_SECONDS)
+
+    def _copy(self) -> None:
+        redactor = Redactor(self._secrets)
+        while True:
+            piece = os.read(self._reading_end, 1 << 16)
+            with self._lock:
+                self._write(redactor.feed(piece) if piece else redactor.finish())
+            if not piece:
+                return
+
+    def _write(self, data: bytes) -> None:
+        if data:
+            self._mid_line = not data.endswith(b"\n")
+        # Neither a full disk nor a closed pane may block the job on its output.
+        with suppress(OSError):
+            self._log.write(data)
+        with suppress(OSError):
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()

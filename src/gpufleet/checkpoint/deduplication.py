@@ -1,0 +1,69 @@
+"""Which stored chunks a save may point to, instead of sending them again."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from gpufleet.checkpoint import layout, manifest
+from gpufleet.checkpoint.entries import Part
+from gpufleet.checkpoint.errors import Damaged
+from gpufleet.checkpoint.manifest import Pack, Places
+from gpufleet.store import Store
+
+_PARTS_OF_EACH_SORT = 8
+_ENOUGH_CHUNKS = 100_000
+_SPARSE = 8
+_NEGLIGIBLE_BYTES = 1 << 20
+_PACKS_READ_BACK = 4
+
+
+def likely_sources(live: Sequence[Part], rank: int) -> list[Part]:
+    """The rank's own last part, then other ranks' recent ones, then its own earlier ones."""
+    own = [part for part in live if part.rank == rank][:_PARTS_OF_EACH_SORT]
+    others = [part for part in live if part.rank != rank][:_PARTS_OF_EACH_SORT]
+    return own[:1] + others + own[1:]
+
+
+def sound_packs(store: Store) -> set[Pack]:
+    """One listing shows which packs are missing or cut short, without asking for each."""
+    set_aside = set(store.children(layout.SET_ASIDE))
+    listed = (Pack(each.key.partition("/")[2], each.size) for each in store.walk(layout.PACKS))
+    return {pack for pack in listed if pack.name not in set_aside}
+
+
+def borrowable(
+    store: Store, sources: Sequence[Part], sound: set[Pack], needed: Container[str]
+) -> Places:
+    """Finds the sources' chunks. Those in `needed` will not be read again, so any pack will do."""
+    found: Places = {}
+    refused: set[Pack] = set()
+    for part in sources:
+        if len(found) >= _ENOUGH_CHUNKS:
+            break
+        try:
+            places = manifest.load_places(store, part)
+        except Damaged:
+            continue
+        if not found:
+            refused = mostly_unused(places)
+        for digest, place in places.items():
+            if place.pack in sound and (place.pack not in refused or digest in needed):
+                found.setdefault(digest, place)
+    return found
+
+
+def mostly_unused(places: Places) -> set[Pack]:
+    """Sending their last few chunks again lets these packs go, so pruning never rewrites one."""
+    used: Counter[Pack] = Counter()
+    for place in places.values():
+        used[place.pack] += place.length
+    return {
+        pack
+        for pack, length in used.items()
+        if length * _SPARSE < pack.size and pack.size > _NEGLIGIBLE_BYTES
+    }
+
+
+def due_for_reading(borrowed: set[Pack], turn: int) -> set[Pack]:
+    """A few, and the next few at the next turn, so that damage is not handed on for ever."""
+    ring, first = sorted(borrowed), turn * _PACKS_READ_BACK
+    return {ring[(first + n) % len(ring)] for n in range(min(_PACKS_READ_BACK, len(ring)))}

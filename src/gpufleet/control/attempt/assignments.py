@@ -1,0 +1,92 @@
+"""What each node is told to do in an attempt."""
+
+import math
+import os
+import time
+
+from gpufleet.agent.assignment import Assignment
+from gpufleet.control.inputs import inputs_on
+from gpufleet.control.limits import allowance_for_transfers, limit_for_nodes
+from gpufleet.control.state import RunState
+from gpufleet.engines import RankPlace, command_for
+from gpufleet.errors import BadInput
+from gpufleet.spec.job import Job
+from gpufleet.spec.terms import RENTED
+
+_HEARTBEATS_BEFORE_HUNG = 5
+
+
+def secrets_of(job: Job) -> dict[str, str]:
+    if missing := [name for name in job.secrets if name not in os.environ]:
+        raise BadInput(f"the job's secrets are not in the environment: {', '.join(missing)}")
+    return {name: os.environ[name] for name in job.secrets}
+
+
+def assignment_for(run: RunState, rank: int) -> Assignment:
+    job, run_id, checkpoint = run.job, run.submitted.run_id, run.job.checkpoint
+    attempt, fleet = run.attempts[-1].started, run.attempts[-1].inventory
+    place = RankPlace(
+        rank=rank,
+        nodes=len(fleet.nodes),
+        master_address=fleet.nodes[0].private_address,
+        master_port=attempt.master_port,
+        gpus=math.ceil(fleet.gpu.number) if fleet.gpu else 0,
+        cloud=fleet.cloud,
+        machine=fleet.machine,
+        run_id=run_id,
+        attempt=attempt.number,
+        hosts=tuple(node.private_address for node in fleet.nodes),
+    )
+    command = command_for(job.engine, job.run, place, ray=job.ray)
+    spot = fleet.market == "spot"
+    spare_usd, seconds_per_usd = allowance_for_transfers(run, time.time())
+    return Assignment(
+        run_id=run_id,
+        number=attempt.number,
+        job_name=run.submitted.job_key,
+        rank=rank,
+        nodes=place.nodes,
+        cloud=fleet.cloud,
+        spot=spot,
+        shared=fleet.shared.path if fleet.shared else None,
+        setup=job.setup,
+        run=command.script,
+        env={
+            "MASTER_ADDR": place.master_address,
+            "MASTER_PORT": str(place.master_port),
+            **command.env,
+            **job.env,
+            **secrets_of(job),
+            "GPUFLEET_RANK": str(rank),
+            "GPUFLEET_NODES": str(place.nodes),
+            "GPUFLEET_HOSTS": ",".join(place.hosts),
+            "GPUFLEET_RUN_ID": run_id,
+            "GPUFLEET_ATTEMPT": str(attempt.number),
+        },
+        secrets=list(job.secrets),
+        outputs=list(job.outputs),
+        store=attempt.store,
+        checkpoint_id=attempt.checkpoint_id,
+        keep=checkpoint.keep,
+        marker=checkpoint.marker,
+        per_node=checkpoint.per_node or checkpoint.mode == "process",
+        signal=checkpoint.signal,
+        image_interval=checkpoint.interval if checkpoint.mode == "process" else None,
+        limit=limit_for_nodes(run, time.time()),
+        unattended_seconds=job.limits.unattended,
+        pulse_seconds=job.limits.hung_after / _HEARTBEATS_BEFORE_HUNG,
+        ends_node=run.owns_fleet and fleet.cloud in RENTED,
+        relays_signals=command.relays_signals,
+        image=job.image,
+        pull_is_granted=bool(run.deployed and run.deployed.pull_is_granted),
+        inputs=inputs_on(job, fleet.cloud, run.submitted.input_versions, run_id),
+        own_variables=list(job.env),
+        force_setup=run.submitted.force_setup,
+        engine=job.engine,
+        trainer=checkpoint.trainer,
+        checkpoint_dir=checkpoint.dir,
+        save_interval=checkpoint.interval if spot else None,
+        transfer_prices=run.transfer_prices,
+        spare_usd=spare_usd,
+        seconds_per_usd=seconds_per_usd,
+    )

@@ -1,0 +1,145 @@
+"""Ends the machines that a run can no longer use. Nothing is replaced until the cloud confirms."""
+
+import math
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from gpufleet.clouds import CloudError, adapter_for
+from gpufleet.clouds.base import ENDED, MachineState, has_ended
+from gpufleet.control.attempt.client import AgentClient
+from gpufleet.control.state import RunState
+from gpufleet.errors import GpufleetError
+from gpufleet.fleet.overheads import planned_overheads
+from gpufleet.parallel import each, in_background
+from gpufleet.progress import counted, dollars, log, step
+from gpufleet.spec.fleet import Fleet
+from gpufleet.spec.inventory import Inventory, Node
+from gpufleet.stack.process import Cancelled
+from gpufleet.stack.pulumi_cli import Stack
+
+_POLL_SECONDS = 1
+_BOOT_SECONDS = 60  # a lifetime counts from the boot, which comes before Pulumi hears of it
+_HOLDS_PER_TIMEOUT = 10
+
+
+def live_nodes(run: RunState) -> list[Node]:
+    nodes = run.inventory.nodes if run.inventory else ()
+    return [node for node in nodes if node.id in run.bill.live_machines]
+
+
+def ranks_that_ended(run: RunState) -> set[int]:
+    return set(endings(run))
+
+
+def endings(run: RunState) -> dict[int, MachineState]:
+    """For each rank that has ended, by the cloud's word. Raises CloudError if it gives none."""
+    if not run.inventory or not (nodes := live_nodes(run)):
+        return {}
+    fleet, now = run.inventory, time.time()
+    cloud = adapter_for(fleet.cloud, fleet.project)
+    states = cloud.machine_states(fleet.region, [node.id for node in nodes])
+    ended = (n for n in nodes if has_ended(states[n.id], fleet.cloud, now - n.created_at))
+    return {node.rank: states[node.id] for node in ended}
+
+
+def meant_to_end(run: RunState, stack: Stack, lost: Collection[int]) -> str | None:
+    """Why these nodes must not be replaced: their end was the user's wish."""
+    fleet = run.attempts[-1].inventory
+    if not run.owns_fleet and not ((state := stack.state()) and state.machines):
+        return f"the stack {stack.name} was destroyed"
+    ages = [time.time() - fleet.nodes[rank].created_at + _BOOT_SECONDS for rank in lost]
+    if any(age >= (fleet.max_lifetime_seconds or math.inf) for age in ages):
+        return "the fleet's max_lifetime is over"
+    return None
+
+
+def self_ended(clients: Sequence[AgentClient]) -> dict[str, float]:
+    """When, for the machines that ended themselves while no controller was there to see it."""
+    stored = zip(clients, each(AgentClient.stored_state, clients), strict=True)
+    return {c.node.id: state.node_ended_at for c, state in stored if state and state.node_ended_at}
+
+
+@contextmanager
+def holding(clients: Sequence[AgentClient], unattended_seconds: float) -> Iterator[None]:
+    """Keeps the surviving nodes from ending themselves while their peers are replaced."""
+    done = threading.Event()
+
+    def hold(client: AgentClient) -> None:
+        while not done.wait(unattended_seconds / _HOLDS_PER_TIMEOUT):
+            with suppress(GpufleetError):
+                client.send("hold")
+
+    for client in clients:
+        in_background(partial(hold, client))
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def allow_self_deletion(run: RunState) -> bool:
+    """Lets a run's own nodes delete themselves, if a poweroff is not enough. Tells if they may."""
+    if not (run.owns_fleet and (fleet := run.inventory) and fleet.identity):
+        return False
+    if not (cloud := adapter_for(fleet.cloud, fleet.project)).poweroff_keeps_the_disk:
+        return False
+    try:
+        cloud.grant_self_deletion(fleet.identity, [node.id for node in live_nodes(run)])
+    except CloudError as error:
+        disk = planned_overheads(run.job.fleet or Fleet(), fleet.cloud, fleet.machine).disk
+        log.warning(
+            "a node that ends itself may only stop, and its disk then bills %s an hour until "
+            "`gpufleet attach` or `down`: %s",
+            *(dollars(disk), error),
+        )
+    return True  # the grant may have reached some of them
+
+
+def has_spared_nodes(run: RunState) -> bool:
+    """Tells whether the fleet still holds a node that the run has stopped counting."""
+    fleet = run.inventory
+    if fleet is None or fleet.market != "on-demand":
+        return False
+    ids = [node.id for node in fleet.nodes if node.id not in run.bill.live_machines]
+    states = _states(fleet, ids).values()
+    return any(state in ("stopped", "starting", "running") for state in states)
+
+
+def end_nodes(
+    run: RunState, ranks: Collection[int], abort: threading.Event, self_ended: Collection[str] = ()
+) -> dict[str, float]:
+    """Ends nodes, and returns when each was first known to have stopped billing.
+
+    A stopped on-demand node is spared, and the next launch starts it. One of the run's own fleet
+    that has ended itself is not: it saved what it had first.
+    """
+    fleet, ids = run.inventory, [node.id for node in live_nodes(run) if node.rank in ranks]
+    if fleet is None:
+        return {}
+    given_up = self_ended if run.owns_fleet else ()
+    states = _states(fleet, ids) if fleet.market == "on-demand" else {}
+    spared = [id_ for id_, state in states.items() if state == "stopped" and id_ not in given_up]
+    stopped = dict.fromkeys(spared, time.time())
+    return stopped | _delete(fleet, [id_ for id_ in ids if id_ not in spared], abort)
+
+
+def _states(fleet: Inventory, ids: Sequence[str]) -> dict[str, MachineState]:
+    return adapter_for(fleet.cloud, fleet.project).machine_states(fleet.region, ids) if ids else {}
+
+
+def _delete(fleet: Inventory, ids: Sequence[str], abort: threading.Event) -> dict[str, float]:
+    if not ids:
+        return {}
+    cloud, ended = adapter_for(fleet.cloud, fleet.project), dict[str, float]()
+    with step(f"Releasing {counted(len(ids), 'node')}"):
+        each(lambda id_: cloud.end_machine(fleet.region, id_), ids)
+        while True:
+            states = cloud.machine_states(fleet.region, ids)
+            ended = {id_: ended.get(id_, time.time()) for id_ in ids if states[id_] in ENDED}
+            if all(state in ("gone", "preempted") for state in states.values()):
+                return ended
+            if abort.wait(_POLL_SECONDS):
+                raise Cancelled("cancelled")

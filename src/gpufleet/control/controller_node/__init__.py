@@ -1,0 +1,1 @@
+"""Builds and runs the small node on which a run's controller works with `--controller cloud`."""

@@ -1,0 +1,186 @@
+"""Builds a controller node, and hands it a run."""
+
+import json
+import os
+import shlex
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+from threading import Event
+
+from gpufleet.clouds import CloudError, adapter_for
+from gpufleet.control.attempt.assignments import secrets_of
+from gpufleet.control.controller_node import gcp_project, lock, software, terms
+from gpufleet.control.state import replay
+from gpufleet.errors import BadInput
+from gpufleet.fleet.choice import choose
+from gpufleet.fleet.deploy import deploy
+from gpufleet.fleet.launch import Launch
+from gpufleet.fleet.launch_options import LaunchOptions, Proposal
+from gpufleet.fleet.overheads import planned_overheads
+from gpufleet.fleet.standing import Standing
+from gpufleet.fleet.survey import take_survey
+from gpufleet.fleet.teardown import tear_down
+from gpufleet.home import WEBHOOK_VARIABLE, owner
+from gpufleet.progress import duration, log, step
+from gpufleet.records.controller_nodes import ControllerNodeInfo
+from gpufleet.records.events import ControllerNode
+from gpufleet.records.runs import RunRecord, latest_run
+from gpufleet.remote.connection import Connection
+from gpufleet.remote.openssh import operator_public_key
+from gpufleet.spec.fleet import Fleet
+from gpufleet.spec.inventory import Inventory
+from gpufleet.spec.job import Job
+from gpufleet.stack.access import FleetAccess
+from gpufleet.stack.backend import Backend
+from gpufleet.stack.project import JOBS_PROJECT, write_job_project
+from gpufleet.stack.pulumi_cli import Stack
+
+_PASSED_ON = (
+    WEBHOOK_VARIABLE,
+    "GPUFLEET_CATALOG_URL",
+    "GPUFLEET_SPOT_ADVISOR_URL",
+    "PULUMI_CONFIG_PASSPHRASE",
+    "PULUMI_CONFIG_PASSPHRASE_FILE",
+)
+_ROLE_PATIENCE_SECONDS = 900
+_LONGEST_PAUSE_SECONDS = 15
+
+
+class NewControllerNode:
+    def __init__(
+        self, backend: Backend, key: str, job: Job, resumes_from: Sequence[str] = ()
+    ) -> None:
+        """Creates nothing, and refuses a job that a controller node could not drive."""
+        self._fleet = _fleet_for(job, backend.url, resumes_from)
+        self._stack = Stack(backend, JOBS_PROJECT, terms.stack_name(key))
+        if latest_run(backend.records, self._stack.name):
+            raise BadInput(f"its controller's name, {self._stack.name}, is another job's")
+        self._variables = _variables(backend, job)
+        self._survey = take_survey(self._fleet, self._stack, None, None, launching=True)
+        self.proposal = Proposal.of(choose(self._fleet, None, Standing(), self._survey), 1)
+        self.name, self._key = self._stack.name, key
+        self.node: ControllerNode | None = None
+        """What it bills, once it is built."""
+
+    def make_room(self) -> None:
+        """Destroys what an earlier node left. One that lives may be waiting for its run."""
+        backend = self._stack.backend
+        if last := latest_run(backend.records, self._key):
+            if not replay(last.journal.events).finished:
+                raise BadInput(f"another run of {self._key} has just been submitted")
+            lock.dismiss(backend, last)
+        if lock.has_a_live_machine(self._stack):
+            raise BadInput(
+                f"{self.name} is up, so someone may be submitting this job. If nobody is, run: "
+                f"gpufleet down {self.name}"
+            )
+        tear_down(self._stack)
+
+    def build(self, cancel: Event) -> Inventory:
+        adapter_for(self._fleet.clouds[0], self._fleet.gcp.project).prepare_control()
+        project = write_job_project(self.name, self._fleet)
+        asked_at = time.time()
+        fleet = Launch(
+            self._stack, project, LaunchOptions(survey=self._survey, cancel=cancel)
+        ).run()
+        beside = planned_overheads(self._fleet, fleet.cloud, fleet.machine)
+        usd_per_hour = fleet.usd_per_hour + beside.per_node + beside.lasting
+        self.node = ControllerNode(usd_per_hour=usd_per_hour, since=asked_at)
+        assert fleet.identity
+        (cloud := adapter_for(fleet.cloud, fleet.project)).grant_control(fleet.identity)
+        with step("Installing gpufleet on the controller's node"):
+            deploy(self._stack, cancel=cancel, deletes_itself=cloud.poweroff_keeps_the_disk)
+            with self._access(fleet) as access:
+                connection = access.connection(fleet.nodes[0])
+                software.install(connection, fleet.cloud)
+                _await_its_role(connection, fleet, cancel)
+        return fleet
+
+    def hand_over(self, fleet: Inventory, record: RunRecord) -> None:
+        [node], run_id = fleet.nodes, replay(record.journal.events).submitted.run_id
+        with self._access(fleet) as access:
+            connection = access.connection(node)
+            identity = json.loads(_call(connection, ["identify"]).splitlines()[-1])
+            controller_node = ControllerNodeInfo(
+                stack=self.name,
+                cloud=fleet.cloud,
+                project=fleet.project,
+                region=fleet.region,
+                machine_id=node.id,
+                created_at=node.created_at,
+                address=node.address,
+                hostname=identity["hostname"],
+                ssh_keys=(identity["ssh_key"], operator_public_key()),
+            )
+            record.controller_node.write(controller_node)
+            _call(connection, ["start", run_id], self._variables | _whereabouts(fleet))
+
+    def give_up(self, own: RunRecord | None) -> None:
+        """Spares a controller node that a racing submission has put to work."""
+        last = latest_run(self._stack.backend.records, self._key)
+        if own or not (last and lock.is_held(last)):
+            with step(f"Destroying {self.name}"):
+                tear_down(self._stack)
+
+    def _access(self, fleet: Inventory) -> closing[FleetAccess]:
+        return closing(FleetAccess(fleet, self._stack.backend.records))
+
+
+def _fleet_for(job: Job, state_url: str, resumes_from: Sequence[str]) -> Fleet:
+    _refuse(terms.obstacles(job, state_url, resumes_from))
+    fleet = terms.controller_node_fleet(job, state_url, resumes_from)
+    if "gcp" not in fleet.clouds:
+        return fleet
+    cloud = adapter_for("gcp", fleet.gcp.project)
+    has_bucket = cache(partial(cloud.has_bucket, ""))
+    _refuse(gcp_project.beyond_the_project(job, cloud.project() or "its project", has_bucket))
+    return gcp_project.without_grants_on(has_bucket, fleet)
+
+
+def _refuse(obstacles: Iterable[str]) -> None:
+    if reasons := "".join(f"\n  {reason}" for reason in obstacles):
+        raise BadInput(f"a controller in the cloud cannot drive this job:{reasons}")
+
+
+def _await_its_role(connection: Connection, fleet: Inventory, cancel: Event) -> None:
+    """A controller that started sooner would be refused its fleet, and fail the run."""
+    question = ["ready", fleet.cloud, *filter(None, [fleet.project])]
+    deadline = time.monotonic() + _ROLE_PATIENCE_SECONDS
+    for asked in count():
+        if json.loads(_call(connection, question).splitlines()[-1]):
+            return
+        if time.monotonic() > deadline:
+            waited = duration(_ROLE_PATIENCE_SECONDS)
+            raise CloudError(f"the controller's role is not in force after {waited}; try again")
+        if not asked:
+            log.info("Waiting for its role to come into force, which can take some minutes")
+        if cancel.wait(min(2**asked, _LONGEST_PAUSE_SECONDS)):
+            return
+
+
+def _whereabouts(fleet: Inventory) -> dict[str, str]:
+    if fleet.cloud == "gcp":
+        return {"GOOGLE_PROJECT": fleet.project or ""}
+    from gpufleet.clouds.aws.api import home_region
+
+    # Pulumi looks for the state's bucket there.
+    return {"AWS_REGION": os.environ.get("AWS_REGION") or home_region()}
+
+
+def _variables(backend: Backend, job: Job) -> dict[str, str]:
+    found = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    if file := found.pop("PULUMI_CONFIG_PASSPHRASE_FILE", None):
+        found.setdefault("PULUMI_CONFIG_PASSPHRASE", Path(file).read_text().strip())
+    ours = {"PULUMI_BACKEND_URL": backend.url, "GPUFLEET_OWNER": owner()}
+    return secrets_of(job) | found | ours
+
+
+def _call(connection: Connection, words: list[str], variables: Mapping[str, str] = {}) -> bytes:
+    """The variables go by stdin, since some are secrets."""
+    command = shlex.join([software.PYTHON, "-P", "-m", "gpufleet", "controller-node", *words])
+    with connection.stream(command, json.dumps(variables).encode()) as output:
+        return output.read()

@@ -1,0 +1,159 @@
+"""What has been spent, from the runs' journals and the stacks' histories.
+
+Nodes are priced as they were placed, and the rest at list prices. It is only an estimate.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from gpufleet.clouds import RENTED
+from gpufleet.control.state import RunState, replay
+from gpufleet.control.views.status import readable_state
+from gpufleet.fleet.overheads import built_overheads, planned_overheads
+from gpufleet.parallel import each
+from gpufleet.records.runs import all_runs
+from gpufleet.spec.overheads import Overheads
+from gpufleet.stack.backend import Backend
+from gpufleet.stack.history import Update
+from gpufleet.stack.project import JOBS_PROJECT
+from gpufleet.stack.pulumi_cli import Stack, list_stacks
+from gpufleet.stack.state import BuiltFleet
+
+
+@dataclass(frozen=True)
+class Charge:
+    started: float
+    ended: float
+    usd: float
+    simulated: bool
+    job: str | None = None
+    stack: str | None = None
+    """None for a run on a borrowed fleet, whose stack is charged for that time already."""
+
+
+@dataclass(frozen=True)
+class Total:
+    name: str
+    usd: float
+    simulated: bool
+
+
+def read_charges(backend: Backend) -> list[Charge]:
+    now = time.time()
+    runs = [replay(record.journal.events) for record in all_runs(backend.records)]
+    stacks = list_stacks(backend, empty_too=True)
+    charges = [charge for run in runs for charge in run_charges(run, now)]
+
+    def of_stack(stack: Stack) -> list[Charge]:
+        name, state = f"{stack.project}/{stack.name}", readable_state(stack)
+        kept = [fleet for fleet in (state.fleets if state else ()) if fleet.files]
+        if stack.project != JOBS_PROJECT:
+            return list(stack_charges(name, stack.history(), now, has_files=bool(kept)))
+        own = [run for run in runs if run.owns_fleet and run.submitted.stack == stack.name]
+        return [charge for fleet in kept for charge in _kept_by_a_job(name, fleet, own, now)]
+
+    return charges + [charge for found in each(of_stack, stacks, at_once=4) for charge in found]
+
+
+def run_charges(run: RunState, now: float) -> Iterator[Charge]:
+    if usd := run.usd(now):
+        stack = f"{run.submitted.project}/{run.submitted.stack}"
+        period = run.submitted.at, run.released.at if run.released else now
+        yield Charge(
+            *period, usd, run.simulated, run.submitted.job_key, stack if run.owns_fleet else None
+        )
+        if not run.owns_fleet and run.bill.transfer_usd:  # its history knows nothing of these
+            yield Charge(*period, run.bill.transfer_usd, run.simulated, stack=stack)
+
+
+def _kept_by_a_job(
+    name: str, fleet: BuiltFleet, runs: Sequence[RunState], now: float
+) -> Iterator[Charge]:
+    """Yields what a job's kept files cost between its runs, and since the last."""
+    assert fleet.files
+    usd_per_hour, ordered = built_overheads(fleet).shared_storage, sorted(runs, key=_submitted_at)
+    for run, until in zip(ordered, [*map(_submitted_at, ordered[1:]), now], strict=False):
+        if usd_per_hour and run.released and fleet.files.created_at < run.released.at < until:
+            since = run.released.at
+            yield Charge(since, until, usd_per_hour * (until - since) / 3600, False, stack=name)
+
+
+def _submitted_at(run: RunState) -> float:
+    return run.submitted.at
+
+
+def stack_charges(
+    name: str, history: Sequence[Update], now: float, *, has_files: bool = False
+) -> Iterator[Charge]:
+    """Each `up` that succeeded bills from its start until the next, less what was destroyed.
+
+    `has_files` says that the stack holds shared files now.
+    """
+    turns = [u for u in history if u.succeeded and u.kind in ("update", "destroy")]
+    placement, nodes, expires = None, 0, 0.0
+    beside, lasting, kept = Overheads(), 0.0, 0.0
+    for update, following in zip(turns, [*turns[1:], None], strict=False):
+        if update.kind == "destroy":
+            started, nodes = update.ended, min(nodes, update.nodes_left)
+            expires = expires if nodes else 0.0
+            kept = 0 if update.deleted_files or not (following or has_files) else kept
+            lasting = lasting if nodes else kept
+        elif update.fleet and update.placement:
+            started, placement, nodes = update.started, update.placement, update.fleet.nodes
+            lifetime = update.fleet.max_lifetime if placement.cloud in RENTED else None
+            # Running nodes may keep a longer lifetime than the one that is declared now.
+            expires = max(expires, update.ended + (lifetime or math.inf))
+            beside = planned_overheads(update.fleet, placement.cloud, placement.machine)
+            lasting = beside.lasting
+            kept = beside.shared_storage if update.fleet.shared_storage == "keep" else 0
+        else:
+            continue
+        ended = now
+        if following:
+            ended = following.ended if following.kind == "destroy" else following.started
+        if placement:
+            of_nodes = (placement.usd_per_hour + beside.per_node) * nodes
+            for usd_per_hour, until in ((of_nodes, min(ended, expires)), (lasting, ended)):
+                if usd_per_hour and until > started:
+                    usd = usd_per_hour * (until - started) / 3600
+                    yield Charge(started, until, usd, placement.cloud == "local", stack=name)
+
+
+def totals(charges: Sequence[Charge]) -> dict[str, list[Total]]:
+    """Simulated dollars are never added to real ones."""
+    sums: dict[str, dict[tuple[str, bool], float]] = {
+        by: defaultdict(float) for by in ("jobs", "stacks", "months")
+    }
+    for charge in charges:
+        if charge.job:
+            sums["jobs"][charge.job, charge.simulated] += charge.usd
+        if charge.stack:
+            sums["stacks"][charge.stack, charge.simulated] += charge.usd
+            for month, share in _month_shares(charge.started, charge.ended):
+                sums["months"][month, charge.simulated] += charge.usd * share
+    return {
+        by: [
+            Total(name, round(usd, 6), simulated)
+            for (name, simulated), usd in sorted(found.items())
+        ]
+        for by, found in sums.items()
+    }
+
+
+def _month_shares(started: float, ended: float) -> Iterator[tuple[str, float]]:
+    """In UTC, as the clouds bill."""
+    moment = started
+    while True:
+        day = datetime.fromtimestamp(moment, UTC)
+        boundary = datetime(
+            day.year + day.month // 12, day.month % 12 + 1, 1, tzinfo=UTC
+        ).timestamp()
+        share = (min(boundary, ended) - moment) / (ended - started) if ended > started else 1
+        yield f"{day:%Y-%m}", share
+        if boundary >= ended:
+            return
+        moment = boundary

@@ -1,0 +1,219 @@
+"""Whatever still bills: unfinished runs, and fleets that are up."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import get_args
+
+from filelock import Timeout
+
+from gpufleet.clouds import CloudError, adapter_for
+from gpufleet.control.attempt.collect import submitted_here
+from gpufleet.control.controller import control_lock
+from gpufleet.control.controller_node import lock
+from gpufleet.control.names import name_here, stack_name_here, stack_of
+from gpufleet.control.state import RunState, next_step, replay
+from gpufleet.control.sweep.progress import TrialState
+from gpufleet.errors import GpufleetError
+from gpufleet.fleet.overheads import built_overheads
+from gpufleet.parallel import each
+from gpufleet.progress import log
+from gpufleet.records.runs import RunRecord, latest_runs
+from gpufleet.stack.backend import Backend
+from gpufleet.stack.pulumi_cli import Stack, list_stacks
+from gpufleet.stack.state import BuiltFleet, StackState
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    rank: int
+    state: str
+    id: str
+
+
+@dataclass(frozen=True)
+class DecisionStatus:
+    at: float
+    verb: str
+    zone: str | None
+    market: str | None
+    reason: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Status:
+    name: str
+    kind: str
+    """`run` or `fleet`. A fleet that a run built is listed as that run."""
+    state: str
+    usd: float
+    usd_per_hour: float
+    simulated: bool
+    stack: str
+    owner: str | None
+    nodes: tuple[NodeStatus, ...]
+    run_id: str | None = None
+    controlled: bool | None = None
+    """Whether a process is driving a run that was submitted here, or to a controller node."""
+    trials: dict[TrialState, int] | None = None
+    """For a sweep: how many are in each state."""
+    decisions: tuple[DecisionStatus, ...] = ()
+    """For a run with `limits.work`: the deadline policy's last few, oldest first."""
+    usd_per_hour_by_item: dict[str, float] = field(default_factory=dict)
+    """The parts of `usd_per_hour`."""
+
+
+def overview(backend: Backend) -> list[Status]:
+    now = time.time()
+    runs = [(record, replay(record.journal.events)) for record in latest_runs(backend.records)]
+    unfinished = [(record, run) for record, run in runs if not run.finished]
+    stacks = list_stacks(backend)
+    states = {
+        stack: state
+        for stack, state in zip(stacks, each(readable_state, stacks, at_once=4), strict=True)
+        if state and state.fleets and (state.resource_ids or state.interrupted)
+    }
+    nodes = {stack: _nodes(state.fleets) for stack, state in states.items()}
+    statuses = []
+    for record, run in unfinished:
+        stack = stack_of(backend, run)
+        ours = nodes.get(stack, ())
+        hourly = _hourly_of_run(run, states.get(stack), ours)
+        status = _run_status(run, _has_controller(record, run), ours, hourly, now)
+        statuses.append(replace(status, name=name_here(backend, run)))
+        if run.owns_fleet:
+            states.pop(stack, None)
+    return statuses + [_fleet_status(s, state, nodes[s], now) for s, state in states.items()]
+
+
+def readable_state(stack: Stack) -> StackState | None:
+    try:
+        return stack.state()
+    except (GpufleetError, ValueError) as error:  # one such stack must not hide the others
+        log.warning(
+            "%s/%s cannot be read, and may be billing: %s", stack.project, stack.name, error
+        )
+        return None
+
+
+def is_controlled(run: RunState) -> bool:
+    try:
+        with control_lock(run).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def _has_controller(record: RunRecord, run: RunState) -> bool | None:
+    if (controller_node := record.controller_node.read()) and lock.lives(controller_node):
+        return True
+    return is_controlled(run) if controller_node or submitted_here(run) else None
+
+
+def _run_status(
+    run: RunState,
+    controlled: bool | None,
+    nodes: tuple[NodeStatus, ...],
+    hourly: dict[str, float],
+    now: float,
+) -> Status:
+    current = next_step(run)
+    assert current
+    return Status(
+        name=run.job.name,
+        kind="run",
+        state=current.value,
+        usd=round(run.usd(now), 6),
+        usd_per_hour=sum(hourly.values()),
+        usd_per_hour_by_item=hourly,
+        simulated=run.simulated,
+        stack=f"{run.submitted.project}/{run.submitted.stack}",
+        nodes=nodes,
+        run_id=run.submitted.run_id,
+        controlled=controlled,
+        owner=run.submitted.owner,
+        trials={state: run.sweep.counts[state] for state in get_args(TrialState)}
+        if run.job.matrix
+        else None,
+        decisions=tuple(
+            DecisionStatus(d.at, d.verb, d.zone, d.market, d.reason, d.in_words())
+            for d in run.decisions
+        ),
+    )
+
+
+def _fleet_status(
+    stack: Stack, state: StackState, nodes: tuple[NodeStatus, ...], now: float
+) -> Status:
+    hourly = _hourly(state, nodes)
+    ended = {node.id for node in nodes if node.state in ("gone", "preempted", "stopped")}
+    if not state.machines:
+        label = "interrupted" if state.interrupted else "no-nodes"
+    elif nodes and all(node.state == "stopped" for node in nodes):
+        label = "stopped"
+    else:
+        label = "up" if state.inventory and not ended else "degraded"
+    return Status(
+        name=stack_name_here(stack),
+        kind="fleet",
+        state=label,
+        usd=round(sum(_usd_so_far(fleet, now) for fleet in state.fleets), 6),
+        usd_per_hour=sum(hourly.values()),
+        usd_per_hour_by_item=hourly,
+        simulated=all(fleet.placement.cloud == "local" for fleet in state.fleets),
+        stack=f"{stack.project}/{stack.name}",
+        owner=state.fleets[0].placement.owner,
+        nodes=nodes,
+    )
+
+
+def _hourly_of_run(
+    run: RunState, state: StackState | None, nodes: Sequence[NodeStatus]
+) -> dict[str, float]:
+    """Goes by the cloud, which knows of nodes that have ended themselves, except in mid-launch."""
+    bill = run.bill
+    controller = {"controller": bill.controller.usd_per_hour} if bill.controller else {}
+    if state and run.inventory and not bill.launch:
+        return _hourly(state, nodes) | controller
+    fleet = round(bill.usd_per_hour - sum(controller.values()), 9)
+    return ({"fleet": fleet} if fleet else {}) | controller
+
+
+def _hourly(state: StackState, nodes: Sequence[NodeStatus]) -> dict[str, float]:
+    """Returns what bills now, by item. A node in an unknown state is taken to be running."""
+    states, items = {node.id: node.state for node in nodes}, defaultdict[str, float](float)
+    for fleet in state.fleets:
+        count = Counter(states.get(machine.id) for machine in fleet.machines)
+        running = len(fleet.machines) - count["gone"] - count["preempted"] - count["stopped"]
+        items["nodes"] += fleet.placement.usd_per_hour * running
+        for item, usd in built_overheads(fleet).by_item(running, count["stopped"]).items():
+            items[item] += usd
+    return {item: usd for item, usd in items.items() if usd}
+
+
+def _usd_so_far(fleet: BuiltFleet, now: float) -> float:
+    """Returns what the fleet's present parts have cost, had none of them ever been stopped."""
+    beside = built_overheads(fleet)
+    parts = [(fleet.placement.usd_per_hour + beside.per_node, m.created_at) for m in fleet.machines]
+    if fleet.files:
+        parts.append((beside.shared_storage, fleet.files.created_at))
+    if since := min((host.created_at for host in fleet.hosts), default=None):
+        parts.append((beside.lasting - beside.shared_storage, since))
+    return sum(usd_per_hour * (now - since) / 3600 for usd_per_hour, since in parts)
+
+
+def _nodes(fleets: Sequence[BuiltFleet]) -> tuple[NodeStatus, ...]:
+    found = []
+    for fleet in fleets:
+        try:
+            ids = [machine.id for machine in fleet.machines]
+            states = adapter_for(fleet.placement.cloud, fleet.placement.project).machine_states(
+                fleet.placement.region, ids
+            )
+        except CloudError as error:
+            log.warning("%s", error)
+            states = {}
+        found += [NodeStatus(m.rank, states.get(m.id, "unknown"), m.id) for m in fleet.machines]
+    return tuple(found)

@@ -1,0 +1,93 @@
+"""What became of a run's time and money, attempt by attempt. Pure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpufleet.control.state import RECOVERABLE, Attempt, RunState
+
+
+@dataclass(frozen=True)
+class AttemptSpan:
+    """One attempt. Times are in seconds since the run was submitted."""
+
+    number: int
+    zone: str
+    market: str
+    usd_per_hour: float
+    resumed_step: int | None
+    end_reason: str | None
+    waited_from: float
+    started: float
+    kept_until: float
+    """What it did after this was lost."""
+    ended: float
+
+    @property
+    def kept_seconds(self) -> float:
+        return self.kept_until - self.started
+
+    @property
+    def lost_seconds(self) -> float:
+        return self.ended - self.kept_until
+
+
+@dataclass(frozen=True)
+class Timeline:
+    chapters: tuple[AttemptSpan, ...]
+    seconds: float
+    usd: float
+    on_demand_usd: float | None
+    """For the same run with no interruption: without its lost work and its restarts."""
+
+    @property
+    def lost_seconds(self) -> float:
+        return sum(chapter.lost_seconds for chapter in self.chapters)
+
+    @property
+    def saving(self) -> float | None:
+        return 1 - self.usd / self.on_demand_usd if self.on_demand_usd else None
+
+
+def timeline_of(
+    run: RunState, now: float, last_saved_at: float | None, on_demand_usd_per_hour: float | None
+) -> Timeline:
+    """`last_saved_at` is the time of the newest checkpoint, and the price is the fleet's."""
+    chapters, seconds = tuple(_chapters(run, now, last_saved_at)), run.seconds(now)
+    on_demand = None
+    if chapters and on_demand_usd_per_hour:
+        billed_from = min(meter.since for meter in run.bill.machines.values()) - run.submitted.at
+        before, after = (
+            chapters[0].started - billed_from,
+            _billed_until(run, now) - chapters[-1].ended,
+        )
+        hours = (before + sum(each.kept_seconds for each in chapters) + max(after, 0)) / 3600
+        beside = run.overheads.by_item(len(run.attempts[0].inventory.nodes))
+        on_demand = hours * (on_demand_usd_per_hour + sum(beside.values()))
+    return Timeline(chapters, seconds, run.usd(now), on_demand)
+
+
+def _chapters(run: RunState, now: float, last_saved_at: float | None) -> Iterator[AttemptSpan]:
+    zero = waited_from = run.submitted.at
+    for attempt, saved_at in zip(run.attempts, run.saves(last_saved_at), strict=True):
+        start, end = attempt.started.at, attempt.ended.at if attempt.ended else now
+        yield AttemptSpan(
+            attempt.started.number,
+            attempt.started.zone,
+            attempt.started.market,
+            attempt.inventory.fleet_usd_per_hour,
+            attempt.started.resumed_step,
+            attempt.ended.reason if attempt.ended else None,
+            waited_from - zero,
+            start - zero,
+            (min(max(saved_at or 0, start), end) if _was_cut_short(attempt) else end) - zero,
+            end - zero,
+        )
+        waited_from = end
+
+
+def _was_cut_short(attempt: Attempt) -> bool:
+    return attempt.ended is not None and attempt.ended.reason in RECOVERABLE
+
+
+def _billed_until(run: RunState, now: float) -> float:
+    return max(min(meter.until, now) for meter in run.bill.machines.values()) - run.submitted.at

@@ -1,0 +1,54 @@
+"""How long Ray waits for a silent node. docs/ray.md has the drill that chose these numbers."""
+
+from collections.abc import Mapping
+
+from gpufleet.errors import BadInput
+from gpufleet.ray_config.installed import available
+from gpufleet.ray_config.settings import Catalog, Value
+
+PROFILES: Mapping[str, Mapping[str, int]] = {
+    "strict": {
+        "health_check_period_ms": 1000,
+        "health_check_timeout_ms": 2000,
+        "health_check_failure_threshold": 4,
+    },
+    "recommended": {
+        "health_check_period_ms": 1000,
+        "health_check_timeout_ms": 5000,
+        "health_check_failure_threshold": 5,
+    },
+    "relaxed": {
+        "health_check_period_ms": 3000,
+        "health_check_timeout_ms": 10000,
+        "health_check_failure_threshold": 15,  # after about 80 s, checks may fail at once
+        "gcs_rpc_server_reconnect_timeout_s": 240,  # or a node that is cut off ends itself first
+    },
+    "custom": {},
+}
+
+
+def system_config(
+    mode: str, overrides: Mapping[str, str], catalog: Catalog | None = None
+) -> dict[str, Value]:
+    """The object for `ray start --head --system-config`. Raises BadInput with every error.
+
+    With no catalog, overrides are checked against the installed Ray, or else the recorded one.
+    """
+    config: dict[str, Value] = dict(PROFILES[mode])
+    if catalog is None and not overrides:
+        return config
+    catalog = catalog or available()
+    problems = []
+    if lacking := [name for name in config if name not in catalog.settings]:
+        problems.append(
+            f"{catalog.source} lacks {', '.join(lacking)}, which {mode} sets; "
+            'for such a Ray, use "custom" with settings of your own'
+        )
+    for name, text in overrides.items():
+        try:
+            config[name] = catalog.typed(name, text)
+        except ValueError as error:
+            problems.append(str(error))
+    if problems:
+        raise BadInput("\n".join(problems))
+    return config

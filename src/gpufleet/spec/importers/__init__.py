@@ -1,0 +1,1 @@
+"""Reads other tools' job files as gpufleet's."""
