@@ -63,7 +63,7 @@ def launch_with_a_role(cloud, name):
 
 
 def documented_policies():
-    return [json.loads(block) for block in blocks("aws-permissions.md", "json")]
+    return [json.loads(block) for block in blocks("reference/aws-permissions.md", "json")]
 
 
 def permission_for(service, request):

@@ -83,9 +83,24 @@ def test_the_job_and_stack_files_fit_their_schemas():
         jsonschema.validate(document, schema_of("job" if "run" in document else "stack"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, REPOSITORY / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    index = REPOSITORY / "docs/README.md"
+    listed = {index.parent / path for path in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert set(PAGES) - listed == {index, REPOSITORY / "README.md"}
+
+
+def test_pages_that_the_source_names_exist():
+    folders = ("src", "components", "playbooks", "benchmarks", "examples")
+    files = [file for folder in folders for file in REPOSITORY.glob(f"{folder}/**/*")]
+    source = b"".join(file.read_bytes() for file in files if file.suffix in {".py", ".service"})
+    named = {name.decode() for name in re.findall(rb"docs/[a-z/-]+\.md", source)}
+    assert named
+    assert {name for name in named if not (REPOSITORY / name).exists()} == set()

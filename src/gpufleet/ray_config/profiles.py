@@ -1,4 +1,4 @@
-"""How long Ray waits for a silent node. docs/ray.md has the drill that chose these numbers."""
+"""How long Ray waits for a silent node. docs/reference/ray.md has the drill that chose these."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,7 @@
-"""Tasks, jobs and runs: lasting shells on a fleet, driven from Python. See docs/python-api.md."""
+"""Tasks, jobs and runs: lasting shells on a fleet, driven from Python.
+
+See docs/reference/python-api.md.
+"""
 
 from gpufleet.tasks.command import Command, CommandError, CommandTimeout, Result
 from gpufleet.tasks.files import NoSuchFile

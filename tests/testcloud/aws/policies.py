@@ -23,7 +23,8 @@ _READING = ["s3:GetObject", "s3:ListBucket"]
 
 class Policies:
     def __init__(self):
-        self._read, self._build, self._of_a_bucket = blocks("aws-permissions.md", "json")
+        documented = blocks("reference/aws-permissions.md", "json")
+        self._read, self._build, self._of_a_bucket = documented
         for text in (self._read, self._build, self._of_a_bucket):
             policy_language.check(json.loads(text))
         self._own_buckets = []

@@ -42,7 +42,7 @@ class Access:
         self.reset()
 
     def reset(self):
-        roles = (text for text in blocks("gcp.md", "yaml") if "includedPermissions" in text)
+        roles = (text for text in blocks("guides/gcp.md", "yaml") if "includedPermissions" in text)
         user, reader = (set(_PERMISSION.findall(text)) for text in roles)
         self._of_people = {USER: user, READER: reader}
         self.lag.set(LAG_SECONDS)
@@ -51,7 +51,8 @@ class Access:
         self._of_people[USER] -= set(permissions)
 
     def allow_controllers(self):
-        [listed] = re.findall(r"grant that role you need (.*?), as an", page("cloud-controller.md"))
+        guide = page("guides/cloud-controller.md")
+        [listed] = re.findall(r"grant that role you need (.*?), as an", guide)
         self._of_people[USER] |= set(_PERMISSION.findall(listed))
 
     def lag_until_asked(self, questions):

@@ -16,7 +16,7 @@ def exists(region: str, name: str, account: str) -> bool:
         if error.code in ("403", "AccessDenied"):
             raise CloudError(
                 f"AWS s3: the bucket {name} is another account's, or these credentials may not "
-                "list it; see docs/aws-permissions.md"
+                "list it; see docs/reference/aws-permissions.md"
             ) from error
         raise
     return True

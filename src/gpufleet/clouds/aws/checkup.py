@@ -14,7 +14,7 @@ from gpufleet.spec.terms import Market
 
 SPOT_ROLE = "AWSServiceRoleForEC2Spot"
 
-_POLICY = "attach the policy in docs/aws-permissions.md"
+_POLICY = "attach the policy in docs/reference/aws-permissions.md"
 # For each GPU quota, the smallest common machine that draws on it and its vCPUs.
 _GPU_QUOTAS: dict[str, tuple[str, Market, int]] = {
     "G spot": ("g4dn.xlarge", "spot", 4),

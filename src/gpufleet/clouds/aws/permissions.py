@@ -1,4 +1,7 @@
-"""The IAM actions that gpufleet and its Pulumi program use. docs/aws-permissions.md shows them."""
+"""The IAM actions that gpufleet and its Pulumi program use.
+
+docs/reference/aws-permissions.md shows them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

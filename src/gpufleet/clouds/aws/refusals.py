@@ -11,7 +11,9 @@ from gpufleet.market.signals import Scope
 
 CREATE_SPOT_ROLE = "aws iam create-service-linked-role --aws-service-name spot.amazonaws.com"
 SIGN_IN = "sign in with `aws login`, `aws sso login` or `aws configure`, and check AWS_PROFILE"
-_GRANT = "run `gpufleet doctor` to see what is missing; docs/aws-permissions.md has the policy"
+_GRANT = (
+    "run `gpufleet doctor` to see what is missing; docs/reference/aws-permissions.md has the policy"
+)
 
 # A code ends at a colon or a bracket. That keeps out prose, such as "Unsupported argument".
 _CODE = re.compile(r"(?<![\w.])(?:Server\.|Client\.)?([A-Z][\w.]*)(?=[:)]|$)", re.MULTILINE)
