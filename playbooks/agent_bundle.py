@@ -15,7 +15,15 @@ from gpufleet.agent import layout
 from gpufleet.errors import GpufleetError
 from gpufleet.playbooks.wheels import LIBRARIES, Platform, installed_versions, wheels_for
 
-_MODULES = ("__init__.py", "errors.py", "files.py", "https.py", "parallel.py", "progress.py")
+_MODULES = (
+    "__init__.py",
+    "errors.py",
+    "files.py",
+    "https.py",
+    "parallel.py",
+    "progress.py",
+    "retries.py",
+)
 _PACKAGES = ("agent", "checkpoint", "store")
 _OPERATOR_ONLY = ("store/aws_session.py",)  # it needs botocore
 _MAIN = b"""\

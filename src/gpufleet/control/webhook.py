@@ -9,11 +9,12 @@ from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from gpufleet.control.state import RunState
-from gpufleet.errors import BadInput
+from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.home import WEBHOOK_VARIABLE
 from gpufleet.parallel import in_background
 from gpufleet.progress import dollars, log
 from gpufleet.records.journal import Superseded
+from gpufleet.retries import retry
 
 NEAR_BUDGET = 0.8
 _POLL_SECONDS = 1
@@ -109,16 +110,18 @@ def reporting(
 def _post(url: str, message: Message) -> None:
     import requests
 
-    for pause in (*_PAUSES, 0):
+    def once() -> None:
         try:
             # A redirect would be followed as a GET, without the message.
             reply = requests.post(
                 url, json=message, timeout=_TIMEOUT_SECONDS, allow_redirects=False
             )
-            if reply.status_code < HTTPStatus.MULTIPLE_CHOICES:
-                return
-            why = f"HTTP {reply.status_code}"
         except (OSError, ValueError) as error:  # its text may quote the URL
-            why = type(error).__name__
-        time.sleep(pause)
-    log.warning("the webhook was not told that %s (%s)", message["text"], why)
+            raise GpufleetError(type(error).__name__) from None
+        if reply.status_code >= HTTPStatus.MULTIPLE_CHOICES:
+            raise GpufleetError(f"HTTP {reply.status_code}")
+
+    try:
+        retry(once, GpufleetError, _PAUSES)
+    except GpufleetError as error:
+        log.warning("the webhook was not told that %s (%s)", message["text"], error)

@@ -7,7 +7,7 @@ call looks at the cloud and carries on from there.
 import json
 import random
 import tempfile
-import time
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,7 @@ from gpufleet.errors import BadInput
 from gpufleet.home import home
 from gpufleet.progress import log
 from gpufleet.records.identity import backend_id
+from gpufleet.retries import retry
 from gpufleet.spec.bucket import BUCKETS_PROJECT, DefaultBucket
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.inventory import Inventory
@@ -93,20 +94,23 @@ def _is_ready(bucket: DefaultBucket, backend: Backend, cloud: CloudAdapter) -> b
 
 def _provide(bucket: DefaultBucket, backend: Backend, cloud: CloudAdapter) -> None:
     """Callers on this machine take turns. One elsewhere shows as an error, and is waited for."""
+
+    def once() -> None:
+        if not _is_ready(bucket, backend, cloud):
+            _build(bucket, backend, cloud)
+
+    def is_outrun(error: Exception) -> bool:
+        return isinstance(error, Locked) or any(sign in str(error) for sign in _OUTRUN)
+
+    pauses = (random.uniform(1, 3) for _ in count())
     with FileLock(home() / "locks" / f"{bucket.name}.lock"):
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not _is_ready(bucket, backend, cloud):
-            try:
-                _build(bucket, backend, cloud)
-                return
-            except (Locked, PulumiError) as error:
-                outrun = isinstance(error, Locked) or any(sign in str(error) for sign in _OUTRUN)
-                if not outrun or time.monotonic() > deadline:
-                    raise PulumiError(
-                        f"could not make the bucket {bucket.url}, in the stack "
-                        f"{BUCKETS_PROJECT}/{bucket.name}: {error}"
-                    ) from error
-            time.sleep(random.uniform(1, 3))
+        try:
+            retry(once, (Locked, PulumiError), pauses, seconds=_PATIENCE_SECONDS, when=is_outrun)
+        except (Locked, PulumiError) as error:
+            raise PulumiError(
+                f"could not make the bucket {bucket.url}, in the stack "
+                f"{BUCKETS_PROJECT}/{bucket.name}: {error}"
+            ) from error
 
 
 def _build(bucket: DefaultBucket, backend: Backend, cloud: CloudAdapter) -> None:

@@ -35,6 +35,7 @@ from gpufleet.market.signals import Refusal, Scope
 from gpufleet.progress import counted, duration, log, step
 from gpufleet.records.history import PlaceOutcome
 from gpufleet.records.journal import Superseded
+from gpufleet.retries import doubling, retry
 from gpufleet.spec.inventory import Inventory
 from gpufleet.spec.placement import Placement
 from gpufleet.spec.stack_file import read_stack_file
@@ -50,6 +51,14 @@ FIRST_ROUND_PAUSE_SECONDS = 5.0
 LONGEST_ROUND_PAUSE_SECONDS = 300
 # Deleting a refused region's network is put off, as it is slow. But a GCP project has only five.
 MOST_NETWORKS_LEFT_BEHIND = 2
+
+
+def round_pauses(deadline: float) -> Iterator[float]:
+    """Yields the pauses between rounds of a launch. The last one ends at the deadline."""
+    for pause in doubling(FIRST_ROUND_PAUSE_SECONDS, LONGEST_ROUND_PAUSE_SECONDS):
+        if (left := deadline - time.monotonic()) <= 0:
+            return
+        yield min(pause, left)
 
 
 class Launch:
@@ -111,20 +120,17 @@ class Launch:
         self._approved = not self._options.move  # another place has another price
 
     def _keep_trying(self) -> None:
-        deadline, pause = time.monotonic() + self._options.wait_seconds, FIRST_ROUND_PAUSE_SECONDS
+        deadline = time.monotonic() + self._options.wait_seconds
         stays = self._standing.machines and not self._options.move
-        while True:
-            try:
-                return self._stay() if stays else self._try_every_place()
-            except NoPlace as error:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise
-                if self._fleet.private or self._fleet.shared_storage != "none":
-                    self._drop_refused_regions()  # their gateways and files would bill meanwhile
-                pause = min(pause, left)
-                log.info("%s\nTrying again in %s; %s left.", error, duration(pause), duration(left))
-                self._pause(pause)
-                pause = min(pause * 2, LONGEST_ROUND_PAUSE_SECONDS)
+
+        def prepare_to_wait(error: NoPlace, pause: float) -> None:
+            left = deadline - time.monotonic()
+            if self._fleet.private or self._fleet.shared_storage != "none":
+                self._drop_refused_regions()  # their gateways and files would bill meanwhile
+            log.info("%s\nTrying again in %s; %s left.", error, duration(pause), duration(left))
+
+        once = self._stay if stays else self._try_every_place
+        retry(once, NoPlace, round_pauses(deadline), on_retry=prepare_to_wait, sleep=self._pause)
 
     def _stay(self) -> None:
         """A fleet that is up is mended or resized where it is."""

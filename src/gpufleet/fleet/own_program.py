@@ -11,7 +11,7 @@ from gpufleet.clouds import RENTED, adapter_for
 from gpufleet.clouds.base import TryElsewhere, has_ended
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.guards import described
-from gpufleet.fleet.launch import FIRST_ROUND_PAUSE_SECONDS, LONGEST_ROUND_PAUSE_SECONDS
+from gpufleet.fleet.launch import round_pauses
 from gpufleet.fleet.launch_options import LaunchOptions
 from gpufleet.fleet.releasing import (
     places_with_ending_machines,
@@ -23,6 +23,7 @@ from gpufleet.fleet.stopped import note_fresh_addresses, start_the_stopped
 from gpufleet.market.appraisal import NoPlace
 from gpufleet.market.need import offer_of
 from gpufleet.progress import duration, log, step
+from gpufleet.retries import retry
 from gpufleet.spec.inventory import Inventory
 from gpufleet.spec.placement import Placement
 from gpufleet.spec.stack_file import declares_a_fleet
@@ -50,16 +51,15 @@ class Replacement:
 
     def run(self) -> Inventory:
         """Return the fleet once it is whole. Raise NoPlace if its place has no room in time."""
-        deadline, pause = time.monotonic() + self._options.wait_seconds, FIRST_ROUND_PAUSE_SECONDS
-        while True:
-            try:
-                return self._try()
-            except TryElsewhere as refusal:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise NoPlace(f"{refusal}. The fleet's program fixes its place.") from refusal
-                log.info("%s\nTrying again in %s.", refusal, duration(min(pause, left)))
-                self._pause(min(pause, left))
-                pause = min(pause * 2, LONGEST_ROUND_PAUSE_SECONDS)
+
+        def say(refusal: TryElsewhere, pause: float) -> None:
+            log.info("%s\nTrying again in %s.", refusal, duration(pause))
+
+        pauses = round_pauses(time.monotonic() + self._options.wait_seconds)
+        try:
+            return retry(self._try, TryElsewhere, pauses, on_retry=say, sleep=self._pause)
+        except TryElsewhere as refusal:
+            raise NoPlace(f"{refusal}. The fleet's program fixes its place.") from refusal
 
     def _try(self) -> Inventory:
         state = settled_state(self._stack) or StackState()

@@ -2,16 +2,17 @@
 
 import io
 import shutil
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import repeat
 from typing import IO, TypeVar
 
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import in_background
+from gpufleet.retries import retry
 
 _Result = TypeVar("_Result")
 Sink = Callable[[bytes], object]
@@ -129,15 +130,12 @@ def patiently(
     after_failure: Callable[[Unreachable], None] = lambda error: None,
 ) -> _Result:
     """Retries while a machine is unreachable. `after_failure` may raise, to give up sooner."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return action()
-        except Unreachable as error:
-            after_failure(error)
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(1)
+
+    def is_worth_retrying(error: Unreachable) -> bool:
+        after_failure(error)
+        return True
+
+    return retry(action, Unreachable, repeat(1), seconds=seconds, when=is_worth_retrying)
 
 
 def _feed(parts: Sequence[bytes | IO[bytes]], sink: IO[bytes]) -> None:

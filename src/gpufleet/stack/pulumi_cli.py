@@ -11,6 +11,7 @@ from typing import Any
 
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import each
+from gpufleet.retries import retry
 from gpufleet.spec.stack_edit import with_settings
 from gpufleet.stack import pruning, retention
 from gpufleet.stack.backend import Backend
@@ -268,15 +269,13 @@ class Stack:
 
     def _ask(self, folder: Path, *arguments: str, local: bool = False) -> str:
         """Beside a live writer, Pulumi can find an `.attrs` file empty, and give up at once."""
-        retries = _READ_RETRIES if self.backend.folder else 0
-        while True:
+
+        def once() -> str:
             self._mend()
-            try:
-                return ask(self.backend, folder, *arguments, "--stack", self.name, local=local)
-            except PulumiError as error:
-                if not (retries and str(error).endswith(": EOF")):
-                    raise
-                retries -= 1
+            return ask(self.backend, folder, *arguments, "--stack", self.name, local=local)
+
+        pauses = [0] * _READ_RETRIES if self.backend.folder else []
+        return retry(once, PulumiError, pauses, when=lambda error: str(error).endswith(": EOF"))
 
     def _update(
         self, folder: Path, arguments: list[str], local: bool, cancel: threading.Event | None

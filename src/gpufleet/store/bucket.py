@@ -10,7 +10,6 @@ import re
 import shutil
 import tempfile
 import threading
-import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +20,7 @@ from urllib.parse import parse_qsl
 from obstore.exceptions import AlreadyExistsError, BaseError, GenericError
 
 from gpufleet.errors import BadInput
+from gpufleet.retries import retry
 from gpufleet.store.base import (
     AlreadyExists,
     NoBucket,
@@ -34,7 +34,7 @@ from gpufleet.store.proof import UnsafeStore, is_only_ending, refuses_to_overwri
 
 _IN_MEMORY = 8 << 20
 _PART_SIZE = 64 << 20
-_CREATE_TRIES = 6
+_CREATE_PAUSES = (0.04, 0.08, 0.16, 0.32, 0.64)
 _WRITER = "gpufleet-writer"
 _RETRIES = {
     "max_retries": 8,
@@ -126,19 +126,20 @@ class BucketStore(Store):
         """A refusal alone proves nothing. It may answer the repeat of a request that had worked,
         or stem from a racing write that then failed. So each write is signed, and we look."""
         name, signed = self._name(key), {_WRITER: os.urandom(16).hex()}
+        refusals = (AlreadyExistsError, GenericError)
+
+        def once() -> None:
+            try:
+                self._client(len(data)).put(name, data, mode="create", attributes=signed)
+            except refusals:
+                with suppress(FileNotFoundError):
+                    if self._client().get(name).attributes.get(_WRITER) == signed[_WRITER]:
+                        return
+                    raise AlreadyExists(f"{self._url}/{key} already exists") from None
+                raise
+
         with self._translated(key):
-            for tries in range(1, _CREATE_TRIES + 1):
-                try:
-                    self._client(len(data)).put(name, data, mode="create", attributes=signed)
-                    return
-                except (AlreadyExistsError, GenericError):
-                    with suppress(FileNotFoundError):
-                        if self._client().get(name).attributes.get(_WRITER) == signed[_WRITER]:
-                            return
-                        raise AlreadyExists(f"{self._url}/{key} already exists") from None
-                    if tries == _CREATE_TRIES:
-                        raise
-                    time.sleep(0.02 * 2**tries)
+            retry(once, refusals, _CREATE_PAUSES)
 
     def children(self, prefix: str) -> list[str]:
         folder = f"{self._name(prefix)}/"

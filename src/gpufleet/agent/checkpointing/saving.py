@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from gpufleet.agent.artifacts import Artifacts
@@ -28,6 +29,7 @@ from gpufleet.agent.traffic import Traffic
 from gpufleet.checkpoint import Repository
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import in_background
+from gpufleet.retries import retry
 from gpufleet.store import StoreError
 
 HOOKS_FOLDER = ".gpufleet"
@@ -55,17 +57,17 @@ class Saving:
         """Returns the variables that tell the job so. Raises Damaged, or at last StoreError."""
         work = self._work
         artifacts = Artifacts(self._repository.store, work.run_id, work.number, work.rank)
-        deadline = time.monotonic() + work.store_patience_seconds
-        while True:
-            try:
-                if not reporter.artifacts:
-                    reporter.start_storing(artifacts, work.pulse_seconds)
-                return self._restore()
-            except StoreError as error:
-                if time.monotonic() >= deadline:
-                    raise
-                self._output.warn_once(str(error), f"waiting for the store: {error}")
-            time.sleep(_RETRY_SECONDS)
+
+        def once() -> dict[str, str]:
+            if not reporter.artifacts:
+                reporter.start_storing(artifacts, work.pulse_seconds)
+            return self._restore()
+
+        def warn(error: StoreError, pause: float) -> None:
+            self._output.warn_once(str(error), f"waiting for the store: {error}")
+
+        pauses, patience = repeat(_RETRY_SECONDS), work.store_patience_seconds
+        return retry(once, StoreError, pauses, seconds=patience, on_retry=warn)
 
     def calls(self) -> dict[str, Callable[..., Any]]:
         """After the restore, and before any node's job starts."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import time
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import (
     Client,
@@ -18,6 +18,7 @@ from typing import Any
 
 from gpufleet.errors import GpufleetError
 from gpufleet.parallel import in_background
+from gpufleet.retries import retry
 
 
 class Link:
@@ -70,11 +71,11 @@ def admit(address: tuple[str, int], key: bytes) -> list[Link]:
 
 
 def join(address: tuple[str, int], key: bytes, patience: float) -> Link:
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            return Link(Client(address, authkey=key))
-        except (AuthenticationError, EOFError, OSError) as error:
-            if time.monotonic() > deadline:
-                raise GpufleetError(f"no answer from {address[0]}:{address[1]}: {error}") from error
-        time.sleep(0.1)
+    def connect() -> Link:
+        return Link(Client(address, authkey=key))
+
+    errors = (AuthenticationError, EOFError, OSError)
+    try:
+        return retry(connect, errors, repeat(0.1), seconds=patience)
+    except errors as error:
+        raise GpufleetError(f"no answer from {address[0]}:{address[1]}: {error}") from error

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import fcntl
-import time
 from collections.abc import Callable
+from itertools import repeat
 from pathlib import Path
 
 from gpufleet.agent.assignment import Assignment, Input
@@ -14,6 +14,7 @@ from gpufleet.agent.job.name_lists import write_names
 from gpufleet.errors import GpufleetError
 from gpufleet.files import remove
 from gpufleet.parallel import each
+from gpufleet.retries import retry
 from gpufleet.store import StoreError, open_store
 
 UNKNOWN = "unknown-"
@@ -62,17 +63,18 @@ def expected_version(item: Input, found: str, store: str | None) -> str:
 
 def _fetch(item: Input, work: Assignment, say: Callable[[str], None], count: _Count) -> str:
     """Returns the version that the node now has."""
-    deadline = time.monotonic() + work.store_patience_seconds
-    while True:
-        try:
-            return _fetch_once(item, work, say, count)
-        except InputChanged:
-            raise
-        except GpufleetError as error:
-            if not isinstance(error, StoreError) or time.monotonic() >= deadline:
-                raise GpufleetError(f"the input {item.name} is missing: {error}") from error
-            say(f"waiting for the input {item.name}: {error}")
-        time.sleep(_RETRY_SECONDS)
+    try:
+        return retry(
+            lambda: _fetch_once(item, work, say, count),
+            StoreError,
+            repeat(_RETRY_SECONDS),
+            seconds=work.store_patience_seconds,
+            on_retry=lambda error, _: say(f"waiting for the input {item.name}: {error}"),
+        )
+    except InputChanged:
+        raise
+    except GpufleetError as error:
+        raise GpufleetError(f"the input {item.name} is missing: {error}") from error
 
 
 def _fetch_once(item: Input, work: Assignment, say: Callable[[str], None], count: _Count) -> str:

@@ -25,6 +25,7 @@ from gpufleet.agent.job.runtimes import login_file
 from gpufleet.agent.metadata import Metadata
 from gpufleet.errors import GpufleetError
 from gpufleet.https import open_url
+from gpufleet.retries import doubling, retry
 
 _REFUSED = re.compile(r"denied|unauthorized|\b403\b", re.IGNORECASE)
 _NO_ROLE = "the metadata service gave no credentials for the node's role"
@@ -39,18 +40,20 @@ class _NotYet(GpufleetError):
 def main(arguments: Sequence[str]) -> int:
     """Takes the image, the login's file, the seconds to wait and the pull's command."""
     image, file, patience, *command = arguments
-    deadline, pause = time.monotonic() + float(patience), 1
-    while True:
-        try:
-            Path(file).write_text(login_file(image, *_login(image)))
-            return _pull(command)
-        except _NotYet as error:
-            if time.monotonic() >= deadline:
-                raise GpufleetError(f"the node's role cannot pull {image}: {error}") from None
-            if pause == 1:
-                print(f"waiting for the node's grant on the image: {error}", flush=True)
-        time.sleep(pause)
-        pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+
+    def once() -> int:
+        Path(file).write_text(login_file(image, *_login(image)))
+        return _pull(command)
+
+    def say_once(error: _NotYet, pause: float) -> None:
+        if pause == 1:
+            print(f"waiting for the node's grant on the image: {error}", flush=True)
+
+    pauses = doubling(1, _LONGEST_PAUSE_SECONDS)
+    try:
+        return retry(once, _NotYet, pauses, seconds=float(patience), on_retry=say_once)
+    except _NotYet as error:
+        raise GpufleetError(f"the node's role cannot pull {image}: {error}") from None
 
 
 def _pull(command: Sequence[str]) -> int:

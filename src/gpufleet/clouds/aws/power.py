@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gpufleet.clouds.aws import instances
 from gpufleet.clouds.aws.api import Api
 from gpufleet.clouds.base import LISTING_LAG_SECONDS, CloudError
+from gpufleet.retries import doubling
 
 _WAIT_SECONDS = 1800  # a bare-metal machine can take twenty minutes to stop
 
@@ -22,7 +23,7 @@ def start(region: str, ids: Sequence[str]) -> None:
 
 
 def _wait_while(region: str, ids: Sequence[str], *states: str) -> None:
-    began, pause = time.monotonic(), 0.25
+    began, pauses = time.monotonic(), doubling(0.5, 5)
     while late := instances.matching(region, {"instance-id": ids, "instance-state-name": states}):
         with Api("ec2", region).reading():
             name, state = late[0]["InstanceId"], late[0]["State"]["Name"]
@@ -31,4 +32,4 @@ def _wait_while(region: str, ids: Sequence[str], *states: str) -> None:
             raise CloudError(f"AWS could not start {name}: {reason}")
         if time.monotonic() - began > _WAIT_SECONDS:
             raise CloudError(f"AWS: {name} is still {state}")
-        time.sleep(pause := min(pause * 2, 5))
+        time.sleep(next(pauses))

@@ -1,7 +1,7 @@
 """Probe machines on EC2."""
 
-import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from gpufleet.clouds.aws import instances, tagged
@@ -11,6 +11,7 @@ from gpufleet.clouds.base import ENDED, CloudAdapter, CloudError, Tagged
 from gpufleet.clouds.first_boot import Expiry, cloud_config
 from gpufleet.clouds.probing import CloudProber, NodeStatus, ProbeGroup
 from gpufleet.market.offer import Offer
+from gpufleet.retries import retry
 
 _TRIAL_TAG = "gpufleet:trial"
 _UNKNOWN_YET_PAUSES = (0.5, 1, 2, 4, 8)
@@ -144,14 +145,8 @@ class _ProbeGroup(ProbeGroup):
 
 def _patiently(ec2: Api, operation: str, **params: Any) -> Row:
     """For a while, EC2 may deny knowing what it has just made."""
-    for pause in _UNKNOWN_YET_PAUSES:
-        try:
-            return ec2.call(operation, **params)
-        except ApiError as error:
-            if not error.code.endswith(".NotFound"):
-                raise
-        time.sleep(pause)
-    return ec2.call(operation, **params)
+    call = partial(ec2.call, operation, **params)
+    return retry(call, ApiError, _UNKNOWN_YET_PAUSES, when=lambda e: e.code.endswith(".NotFound"))
 
 
 def _specifications(tags: Mapping[str, str], *resource_types: str) -> list[Row]:

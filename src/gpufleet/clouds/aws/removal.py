@@ -10,6 +10,7 @@ from gpufleet.clouds.aws.api import Api, ApiError
 from gpufleet.clouds.aws.tagged import DEFAULT_ROUTE_SUFFIX, EVERYWHERE, Kind
 from gpufleet.clouds.base import CloudError, Tagged
 from gpufleet.parallel import each
+from gpufleet.retries import doubling, retry
 
 PATIENCE_SECONDS = 20 * 60  # for everything together; a large GPU machine ends slowly
 BLOCKED_SECONDS = 3 * 60  # for something that we were not asked to delete to let go
@@ -102,24 +103,21 @@ def _see_through(
     step: _Step, api: Api, resource_id: str, deadline: float, blocked_seconds: float
 ) -> None:
     blocked_until = min(time.monotonic() + blocked_seconds, deadline)
-    pause = 0.25
-    while True:
-        try:
-            with _unless_absent(), api.reading():
-                if step(api, resource_id) is False:
-                    raise _StillAtWork
-            return
-        except _StillAtWork:
-            if time.monotonic() >= deadline:
-                raise CloudError("AWS is still deleting it") from None
-        except ApiError as error:
-            if error.code not in _IN_USE or time.monotonic() >= blocked_until:
-                raise
-        time.sleep(pause)
-        pause = min(pause * 2, 10)
+
+    def once() -> None:
+        with _unless_absent(), api.reading():
+            if step(api, resource_id) is False:
+                raise _StillAtWork("AWS is still deleting it")
+
+    def may_pass(error: CloudError) -> bool:
+        if isinstance(error, ApiError):
+            return error.code in _IN_USE and time.monotonic() < blocked_until
+        return time.monotonic() < deadline
+
+    retry(once, (ApiError, _StillAtWork), doubling(0.25, 10), when=may_pass)
 
 
-class _StillAtWork(Exception):
+class _StillAtWork(CloudError):
     pass
 
 

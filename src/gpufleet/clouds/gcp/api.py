@@ -2,13 +2,14 @@
 
 import random
 import threading
-import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from gpufleet.clouds.base import CloudError
 from gpufleet.clouds.gcp import credentials
+from gpufleet.retries import retry
 from gpufleet.store import gcp_login
 
 Json = dict[str, Any]
@@ -27,7 +28,7 @@ _ENDPOINTS = {
     ),
     "serviceusage": ("https://serviceusage.googleapis.com/v1/", ["SERVICE_USAGE"]),
 }
-_ATTEMPTS = 4
+_RETRIES = 3
 _FIRST_PAUSE_SECONDS = 0.4
 _TIMEOUT_SECONDS = (5, 30)  # to connect, and between bytes
 
@@ -63,14 +64,9 @@ class Api:
         self, method: str, service: str, path: str, body: Json | None = None, **query: Any
     ) -> Json:
         """Repeats what was throttled or met a server's fault, so it must be safe to repeat."""
-        for attempt in range(_ATTEMPTS - 1):
-            try:
-                return self._once(method, service, path, body, query)
-            except Refused as error:
-                if not error.passing:
-                    raise
-            time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.5, 1))
-        return self._once(method, service, path, body, query)
+        pauses = (_FIRST_PAUSE_SECONDS * 2**n * random.uniform(0.5, 1) for n in range(_RETRIES))
+        once = partial(self._once, method, service, path, body, query)
+        return retry(once, Refused, pauses, when=lambda error: error.passing)
 
     def get(self, service: str, path: str, **query: Any) -> Json:
         return self.call("GET", service, path, **query)

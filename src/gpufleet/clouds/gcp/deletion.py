@@ -8,6 +8,7 @@ from gpufleet.clouds.base import SHARED_FILES, CloudError, Tagged
 from gpufleet.clouds.gcp import tagged
 from gpufleet.clouds.gcp.api import Api, Json, Refused, reading, resource_path
 from gpufleet.parallel import each
+from gpufleet.retries import doubling
 
 # Nothing is used by what comes after it.
 _WAVES = (
@@ -68,11 +69,11 @@ def wait_for_compute(api: Api, operation: Json) -> None:
 
 
 def _wait(api: Api, service: str, path: str, is_done: Callable[[Json], bool]) -> None:
-    deadline, pause = time.monotonic() + _WAIT_SECONDS, 0.1
+    deadline, pauses = time.monotonic() + _WAIT_SECONDS, doubling(0.2, 5)
     while not is_done(operation := api.get(service, path)):
         if time.monotonic() > deadline:
             raise CloudError(f"GCP {service}: {path} has not finished")
-        time.sleep(pause := min(pause * 2, 5))
+        time.sleep(next(pauses))
     error = operation.get("error")
     if error and operation.get("httpErrorStatusCode") != 404:
         causes = error.get("errors", [error])

@@ -1,14 +1,15 @@
 """Changes an IAM policy that others may be changing too."""
 
 import random
-import time
 from collections.abc import Callable, Sequence
 
 from gpufleet.clouds.base import CloudError
 from gpufleet.clouds.gcp.api import Json, Refused, reading
+from gpufleet.retries import retry
 
 CONDITIONS_VERSION = 3
-_TRIES = 8
+_RETRIES = 7
+_CHANGED_MEANWHILE = (409, 412)
 
 
 def amend(
@@ -18,21 +19,22 @@ def amend(
     amended: Callable[[Sequence[Json]], list[Json]],
 ) -> None:
     """`amended` takes the present bindings, and gives those that are wanted."""
-    for tries in range(_TRIES):
+
+    def once() -> None:
         policy = read()
         with reading("IAM"):
             bindings = amended(present := policy.get("bindings", []))
             change = {"version": CONDITIONS_VERSION, "etag": policy["etag"], "bindings": bindings}
-        if bindings == present:
-            return
-        try:
+        if bindings != present:
             write(change)
-            return
-        except Refused as error:
-            if error.status not in (409, 412):  # someone changed the policy meanwhile
-                raise
-        time.sleep(random.uniform(0, 0.1 * 2**tries))
-    raise CloudError(f"GCP IAM: the access policy of {subject} keeps changing")
+
+    pauses = (random.uniform(0, 0.1 * 2**n) for n in range(_RETRIES))
+    try:
+        retry(once, Refused, pauses, when=lambda error: error.status in _CHANGED_MEANWHILE)
+    except Refused as error:
+        if error.status not in _CHANGED_MEANWHILE:
+            raise
+        raise CloudError(f"GCP IAM: the access policy of {subject} keeps changing") from error
 
 
 def living(binding: Json) -> list[str]:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cache, partial
-from itertools import count
 from pathlib import Path
 from threading import Event
 
@@ -31,6 +30,7 @@ from gpufleet.records.events import ControllerNode
 from gpufleet.records.runs import RunRecord, latest_run
 from gpufleet.remote.connection import Connection
 from gpufleet.remote.openssh import operator_public_key
+from gpufleet.retries import doubling
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.inventory import Inventory
 from gpufleet.spec.job import Job
@@ -150,7 +150,7 @@ def _await_its_role(connection: Connection, fleet: Inventory, cancel: Event) -> 
     """A controller that started sooner would be refused its fleet, and fail the run."""
     question = ["ready", fleet.cloud, *filter(None, [fleet.project])]
     deadline = time.monotonic() + _ROLE_PATIENCE_SECONDS
-    for asked in count():
+    for asked, pause in enumerate(doubling(1, _LONGEST_PAUSE_SECONDS)):
         if json.loads(_call(connection, question).splitlines()[-1]):
             return
         if time.monotonic() > deadline:
@@ -158,7 +158,7 @@ def _await_its_role(connection: Connection, fleet: Inventory, cancel: Event) -> 
             raise CloudError(f"the controller's role is not in force after {waited}; try again")
         if not asked:
             log.info("Waiting for its role to come into force, which can take some minutes")
-        if cancel.wait(min(2**asked, _LONGEST_PAUSE_SECONDS)):
+        if cancel.wait(pause):
             return
 
 
