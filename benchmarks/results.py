@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gpufleet.errors import BadInput
 from gpufleet.files import read_text, write_atomically
+from gpufleet.store.formats import check_format
 
 RESULTS_FORMAT = 1
 RESULTS_FILE = "results.json"
@@ -96,8 +97,8 @@ class Results(_Stored):
         file = path / RESULTS_FILE if path.is_dir() else path
         try:
             stored = json.loads(read_text(file, _MAX_FILE_MIB))
-            if isinstance(stored, dict) and stored.get("format", 0) > RESULTS_FORMAT:
-                raise BadInput(f"{file}: is from a newer gpufleet; upgrade to read it")
+            if isinstance(stored, dict):
+                check_format(file, stored.get("format", 0), RESULTS_FORMAT, BadInput)
             return cls.model_validate(stored)
         except ValidationError as error:
             first = error.errors()[0]

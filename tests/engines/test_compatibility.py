@@ -74,7 +74,7 @@ def test_an_image_is_checked_against_the_node(node, tmp_path):
     assert incompatibility(environment).endswith("a CPU with avx1024, which this node's lacks")
 
     (folder / "image.json").write_text('{"format": 2}')
-    assert "from a newer gpufleet" in incompatibility(environment)
+    assert "written by a newer gpufleet" in incompatibility(environment)
 
 
 @pytest.mark.parametrize(

@@ -118,8 +118,8 @@ def test_a_senseless_line_is_skipped(read, bad):
         ([], "holds no probe record"),
         (["a,b\n"] * 5000, "no probe record. Skipped 1000 torn"),
         ([line(at="01/03/2026")], "The first: Invalid isoformat string"),
-        ([line(format=2, request=[])], "probes.jsonl:1: a newer gpufleet"),
-        ([line(), line(format=2)], "probes.jsonl:2: a newer gpufleet"),
+        ([line(format=2, request=[])], "probes.jsonl:1 was written by a newer gpufleet"),
+        ([line(), line(format=2)], "probes.jsonl:2 was written by a newer gpufleet"),
     ],
 )
 def test_what_is_not_a_record_file_is_refused(read, lines, message):

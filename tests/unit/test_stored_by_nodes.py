@@ -95,7 +95,7 @@ def test_a_checkpoint_logs_summary_says_what_its_entries_do(tmp_path, without):
 def test_a_newer_summary_is_refused(tmp_path):
     store = FolderStore(tmp_path)
     store.put("log-summary", entries.seal({"format": 2}))
-    with pytest.raises(NewerFormat, match="use a newer gpufleet"):
+    with pytest.raises(NewerFormat, match="newer gpufleet; upgrade"):
         Log(store).read()
 
 

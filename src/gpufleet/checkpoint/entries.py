@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from blake3 import blake3
 
 from gpufleet.checkpoint.errors import NewerFormat
-from gpufleet.checkpoint.layout import FORMAT, check_format, checked_name
+from gpufleet.checkpoint.layout import FORMAT, check_record, checked_name
 
 
 class Part(NamedTuple):
@@ -102,7 +102,7 @@ def unseal(data: bytes) -> dict[str, Any]:
     if rest or blake3(line).hexdigest().encode() != checksum:
         raise ValueError("wrong checksum")
     fields: dict[str, Any] = json.loads(line)
-    check_format(fields)
+    check_record(fields)
     return fields
 
 

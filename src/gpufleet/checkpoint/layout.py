@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from gpufleet.checkpoint.errors import NewerFormat
+from gpufleet.store.formats import check_format
 
 FORMAT = 1
 
@@ -53,9 +54,5 @@ def checked_name(name: str) -> str:
     return name
 
 
-def check_format(record: dict[str, Any]) -> None:
-    if record["format"] != FORMAT:
-        raise NewerFormat(
-            f"the checkpoint store has format {record['format']}, and this gpufleet reads only "
-            f"format {FORMAT}; use a newer gpufleet"
-        )
+def check_record(record: dict[str, Any]) -> None:
+    check_format("the checkpoint store", record["format"], FORMAT, NewerFormat)

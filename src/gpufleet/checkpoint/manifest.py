@@ -121,7 +121,7 @@ def _lines(store: Store, part: Part) -> list[bytes]:
 
 def _places(line: bytes) -> Places:
     fields = json.loads(line)
-    layout.check_format(fields)
+    layout.check_record(fields)
     packs = [Pack(layout.checked_name(name), _natural(size)) for name, size in fields["packs"]]
     return {
         digest: Place(packs[pack], _natural(offset), _natural(length))

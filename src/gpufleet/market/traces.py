@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gpufleet.errors import BadInput
 from gpufleet.files import read_text
+from gpufleet.store.formats import check_format
 
 TRACE_FORMAT = 1
 MAX_TRACE_MIB = 64
@@ -53,7 +54,9 @@ def _read_zone(file: Path) -> ZoneTrace:
     try:
         stored = json.loads(read_text(file, MAX_TRACE_MIB))
         about = _field(stored, "metadata", dict, "an object")
-        _check_format(file, about)
+        if "format" in about:  # public traces name none
+            found = _field(about, "format", int, "a whole number")
+            check_format(file, found, TRACE_FORMAT, BadInput)
         trace = ZoneTrace(
             _field(about, "cloud", str, "text"),
             _field(about, "region", str, "text"),
@@ -70,12 +73,6 @@ def _read_zone(file: Path) -> ZoneTrace:
     if 0 in trace.prices:
         raise BadInput(f"{file}: the price at tick {trace.prices.index(0)} is 0; nothing is free")
     return trace
-
-
-def _check_format(file: Path, about: dict[str, Any]) -> None:
-    """Public traces name no format, and are read as the first."""
-    if "format" in about and _field(about, "format", int, "a whole number") > TRACE_FORMAT:
-        raise BadInput(f"{file}: is from a newer gpufleet; upgrade to read it")
 
 
 def _field(holder: Any, key: str, kind: Any, wanted: str) -> Any:

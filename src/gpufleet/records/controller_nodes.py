@@ -10,6 +10,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.parallel import each
 from gpufleet.spec.terms import Cloud
 from gpufleet.store import Store
+from gpufleet.store.formats import check_format
 
 CONTROLLER_NODE_FORMAT = 1
 _PAGES_AT_ONCE = 32
@@ -53,8 +54,7 @@ class ControllerNodeRecord:
         if (data := self._store.get(self._key)) is None:
             return None
         try:
-            if json.loads(data)["format"] > CONTROLLER_NODE_FORMAT:
-                raise GpufleetError(f"{self._key} was written by a newer gpufleet; upgrade")
+            check_format(self._key, json.loads(data)["format"], CONTROLLER_NODE_FORMAT)
             return ControllerNodeInfo.model_validate_json(data)
         except (ValueError, KeyError, TypeError) as error:
             raise GpufleetError(f"{self._key} is damaged") from error

@@ -9,6 +9,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.parallel import each
 from gpufleet.records.events import JOURNAL_FORMAT, Event
 from gpufleet.store import Store
+from gpufleet.store.formats import check_format
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 _READ_AHEAD = 32
@@ -68,8 +69,7 @@ class Journal:
     def _parse(self, data: bytes) -> Event:
         try:
             fields = json.loads(data)
-            if fields["format"] > JOURNAL_FORMAT:
-                raise GpufleetError(f"{self._next_key()} was written by a newer gpufleet; upgrade")
+            check_format(self._next_key(), fields["format"], JOURNAL_FORMAT)
             return _EVENT.validate_python(fields)
         except (ValueError, KeyError, TypeError) as error:
             raise GpufleetError(f"the journal entry {self._next_key()} is damaged") from error

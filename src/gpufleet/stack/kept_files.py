@@ -13,6 +13,7 @@ from gpufleet.stack.backend import Backend
 from gpufleet.stack.retention import file_ids, may_have_left_files, retained_part
 from gpufleet.stack.state import Resource
 from gpufleet.stack.state_files import past_resources
+from gpufleet.store.formats import check_format
 
 _FORMAT = 1
 _UPDATES_SEARCHED = 20  # of those that left anything; a stack with no fleet may have thousands
@@ -70,8 +71,7 @@ class KeptFiles:
             return _Record()
         try:
             fields = json.loads(data)
-            if fields["format"] > _FORMAT:
-                raise GpufleetError(f"{self._key} was written by a newer gpufleet; upgrade")
+            check_format(self._key, fields["format"], _FORMAT)
             return _Record(fields["resources"], frozenset(fields["given_up"]))
         except (ValueError, KeyError, TypeError) as error:
             raise GpufleetError(

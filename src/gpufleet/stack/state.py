@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from gpufleet.errors import GpufleetError
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.inventory import INVENTORY_FORMAT, Inventory
 from gpufleet.spec.placement import Placement
 from gpufleet.spec.terms import RENTED, SharedStorage
+from gpufleet.store.formats import check_format
 
 Resource = Mapping[str, Any]
 FLEET_TYPE = re.compile(r"gpufleet:\w+:Fleet")
@@ -206,8 +206,7 @@ def _inventory(component: Resource, created_at: Mapping[str, float]) -> Inventor
     fields = (component.get("outputs") or {}).get("inventory")
     if not isinstance(fields, dict):
         return None
-    if fields.get("format", 0) > INVENTORY_FORMAT:
-        raise GpufleetError(f"{component['urn']} was built by a newer gpufleet; upgrade")
+    check_format(component["urn"], fields.get("format", 0), INVENTORY_FORMAT)
     try:
         nodes = [{**node, "created_at": created_at[node["id"]]} for node in fields["nodes"]]
         return Inventory.model_validate({**fields, "nodes": nodes})

@@ -9,14 +9,21 @@ from gpufleet.errors import GpufleetError
 _Record = TypeVar("_Record")
 
 
+def check_format(
+    subject: object, found: int, newest: int, error: type[Exception] = GpufleetError
+) -> None:
+    """Raises `error` if a record has a newer format than this release reads."""
+    if found > newest:
+        raise error(f"{subject} was written by a newer gpufleet; upgrade")
+
+
 def open_record(
     key: str, data: bytes, newest: int, parse: Callable[[dict[str, Any]], _Record]
 ) -> _Record:
     """`parse` gets every field but `format`. A record without that field is of format 1."""
     try:
         fields = {**json.loads(data)}
-        if fields.pop("format", 1) > newest:
-            raise GpufleetError(f"{key} was written by a newer gpufleet; upgrade")
+        check_format(key, fields.pop("format", 1), newest)
         return parse(fields)
     except (ValueError, TypeError, RecursionError) as error:
         raise GpufleetError(f"{key} is damaged") from error

@@ -17,6 +17,7 @@ from gpufleet.agent.criu.binary import CriuFailed
 from gpufleet.agent.criu.machine import Machine
 from gpufleet.agent.criu.program import Frozen
 from gpufleet.agent.criu.work_files import SavedFiles
+from gpufleet.store.formats import check_format
 
 _FORMAT = 1
 _Part = TypeVar("_Part", Machine, Frozen, SavedFiles)
@@ -43,10 +44,7 @@ class Image:
             data = json.loads((folder / "image.json").read_text())
         except FileNotFoundError:
             raise CriuFailed("the checkpoint holds no process image for this node") from None
-        if data["format"] != _FORMAT:
-            raise CriuFailed(
-                f"the image has format {data['format']}, from a newer gpufleet; upgrade"
-            )
+        check_format("the process image", data["format"], _FORMAT, CriuFailed)
         return cls(
             data["work"],
             _part(Machine, data["machine"]),

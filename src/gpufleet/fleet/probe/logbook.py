@@ -16,6 +16,7 @@ from gpufleet.files import make_folders, write_atomically
 from gpufleet.fleet.probe.places import Candidate
 from gpufleet.fleet.probe.reading import RECORD_FORMAT
 from gpufleet.fleet.probe.trial import Trial
+from gpufleet.store.formats import check_format
 
 SPEND_FORMAT = 1
 _ERROR_CHARACTERS = 1000
@@ -62,8 +63,7 @@ def open_logbook(path: Path) -> Iterator[Logbook]:
 def _spent_usd(path: Path) -> float:
     try:
         fields = json.loads(path.read_bytes())
-        if fields["format"] > SPEND_FORMAT:
-            raise BadInput(f"{path}: is from a newer gpufleet; upgrade to read it")
+        check_format(path, fields["format"], SPEND_FORMAT, BadInput)
         if fields["usd"] >= 0:
             return float(fields["usd"])
     except FileNotFoundError:

@@ -14,6 +14,7 @@ import msgspec  # pydantic is too slow for a million lines
 
 from gpufleet.errors import BadInput
 from gpufleet.progress import counted
+from gpufleet.store.formats import check_format
 
 RECORD_FORMAT = 1
 MAX_FILE_GIB = 2
@@ -148,8 +149,7 @@ def _read(text: TextIO, path: Path) -> Reading:
             moment = datetime.fromisoformat(line.timestamp)
             record = _record(line, moment)
         except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
-            if _format_of(raw) > RECORD_FORMAT:
-                raise BadInput(f"{path}:{number}: a newer gpufleet wrote this; upgrade") from None
+            check_format(f"{path}:{number}", _format_of(raw), RECORD_FORMAT, BadInput)
             reading.skip(number, raw, error)
             if not trials and len(reading.damaged) >= _LINES_TO_THE_FIRST_RECORD:
                 break
