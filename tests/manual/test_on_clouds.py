@@ -1,4 +1,4 @@
-"""The examples on the pages for AWS and GCP, run as they stand against the test clouds."""
+"""The first jobs and programs for AWS and GCP, run as they stand against the test clouds."""
 
 import re
 import shutil
@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 CLOUDS = {"aws": (aws, aws.AwsTestCloud), "gcp": (gcp, gcp.GcpTestCloud)}
 FIRST_JOBS = {"aws": example("sh", "{clouds: [aws]"), "gcp": example("sh", "{clouds: [gcp]")}
+COUNT = example("python", "counting on from")
 PROGRAMS = {"aws": example("python", "AwsFleet("), "gcp": example("python", "gcp.Network(")}
 PUBLIC_IMAGE = "ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64"
 
@@ -43,10 +44,15 @@ def workspace(tmp_path, cloud):
 def test_a_first_job(name, cloud, workspace):
     lines = FIRST_JOBS[name]
     after_the_login = lines[lines.index("gpufleet doctor") :]
+    workspace.write("count.py", COUNT.replace("time.sleep(1)", "pass"))
 
     done = workspace.run("bash", "-ec", after_the_login, stdin="y\n")
 
-    assert re.search(r"\[0\] hello from \S+", done.stderr)
+    if name == "aws":
+        assert "the checkpoint of step 180 is saved" in done.stderr
+        assert (workspace.root / "rented/0/total.txt").read_text() == "16290\n"
+    else:
+        assert re.search(r"\[0\] hello from \S+", done.stderr)
     assert (len(cloud.ledger()), cloud.leftovers()) == (1, [])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from tests.review.support import OHIO, commit, git, stack
 from tests.support.buckets import s3
 from tests.support.manual import example, line
-from tests.support.workspace import REPOSITORY
+from tests.support.workspace import REPOSITORY, wait_until
 
 __all__ = ["s3"]
 
@@ -20,7 +21,37 @@ def follow(workspace, lines):
     return workspace.run("bash", "-ec", lines)
 
 
-def test_the_readme_keeps_a_fleet_up(workspace):
+def test_the_tutorial(workspace, tmp_path):
+    workspace.root = tmp_path / "empty"
+    go = tmp_path / "go"
+    # In place of the clock, a step waits for the reader's next command.
+    pause = f"while not (stopping.is_set() or request.exists() or Path({str(go)!r}).exists()): "
+    program = example("python", "counting on from")
+    workspace.write("count.py", program.replace("time.sleep(1)", pause + "time.sleep(0.05)"))
+
+    def starts():
+        log = follow(workspace, example("sh", "gpufleet logs count")).stdout
+        return [int(step) for step in re.findall(r"counting on from (\d+)", log)]
+
+    assert follow(workspace, example("sh", "greet.yaml")).stdout.endswith("hello from rank 1\n")
+
+    follow(workspace, example("sh", "count.yaml --detach"))
+    wait_until(lambda: starts() == [0], every=1)
+    assert "is saved" in follow(workspace, example("sh", "checkpoint now count")).stdout
+
+    follow(workspace, example("sh", "preempt count"))
+    wait_until(lambda: len(starts()) == 2, every=1)
+    assert (preempted_at := starts()[1]) >= 2
+
+    down, run_again = example("sh", "down count").split("\n", 1)
+    follow(workspace, down)
+    go.touch()
+    assert follow(workspace, run_again).stdout.endswith("16290\n")
+    assert starts()[0] > preempted_at
+    assert workspace.json("status") == []
+
+
+def test_a_fleet_is_kept_up(workspace):
     shutil.copy(REPOSITORY / "stacks/Pulumi.local.yaml", workspace.root / "stacks")
     workspace.env["PULUMI_SKIP_CONFIRMATIONS"] = "true"
 
