@@ -4,8 +4,8 @@ import subprocess
 import pytest
 from ruamel.yaml import YAML
 
-from gpufleet.ray_config import installed
 from gpufleet.ray_config.profiles import PROFILES, system_config
+from gpufleet.ray_config.recorded import recorded
 from gpufleet.spec.document import InvalidFile
 from gpufleet.spec.job import read_job
 from tests.ray_config.support import HEADER, parsed, printed, refusal
@@ -14,19 +14,15 @@ AWKWARD = 'it\'s "a" $b; # c\n-d é'
 
 
 @pytest.fixture(autouse=True)
-def without_ray(monkeypatch, tmp_path):
+def in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(installed, "find_spec", lambda name: None)
-    installed.available.cache_clear()
-    yield
-    installed.available.cache_clear()
 
 
 @pytest.mark.parametrize("mode", ["strict", "recommended", "relaxed"])
 def test_a_profile_is_exactly_a_system_config_that_differs_from_the_defaults(mode):
     config = parsed("profile", mode)
     assert config == parsed("profile", mode, "--json") == parsed("profile", "-m", mode.upper())
-    known = installed.recorded().settings
+    known = recorded().settings
     assert {type(value) for value in config.values()} == {int}
     assert config != {name: known[name].default for name in config}
 
@@ -76,6 +72,7 @@ def test_a_header_is_the_judge_when_one_is_given():
     old = ["--header", HEADER, "--set", "num_heartbeats_timeout=9"]
     assert parsed("profile", "custom", *old) == {"num_heartbeats_timeout": 9}
     assert "lacks health_check_period_ms" in refusal("profile", "strict", *old)
+    assert "ray_config_def.h lacks health_check_period_ms" in refusal("drill", "strict", *old)
 
 
 def test_variables_survive_a_shell():

@@ -1,5 +1,7 @@
+import csv
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -7,8 +9,11 @@ from hypothesis import strategies as st
 
 from gpufleet.ray_config.expressions import evaluate
 from gpufleet.ray_config.header import read_header
+from gpufleet.ray_config.settings import parse_value
 from tests.ray_config.support import HEADER, parsed, printed, refusal
 from tests.support.manual import example
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "record_ray_settings.py"
 
 
 def test_a_header_gives_types_defaults_and_the_variables_behind_them():
@@ -106,13 +111,20 @@ print(json.dumps(own, default=bytes.decode))
 
 
 @pytest.mark.slow
-def test_the_installed_ray_gives_every_type_and_default_and_accepts_them_back(workspace, network):
+def test_the_script_records_every_type_and_default_and_ray_accepts_them_back(
+    workspace, network, tmp_path
+):
     workspace.env["RAY_health_check_period_ms"] = "77"
-    found = {s["name"]: (s["type"], s["default"]) for s in workspace.json("ray", "settings")}
+    said = workspace.run(sys.executable, str(SCRIPT), str(tmp_path / "new.csv")).stdout
     del workspace.env["RAY_health_check_period_ms"]
+    with (tmp_path / "new.csv").open() as file:
+        _, *rows = csv.reader(file)
+    found = {name: (kind, parse_value(kind, default)) for name, kind, default in rows}
 
     assert len(found) > 150
-    assert [name for name, facts in found.items() if None in facts] == []
+    assert said.startswith(f"Recorded {len(found)} settings")
+    shipped = {s["name"]: s["type"] for s in parsed("settings", "--json")}
+    assert shipped == {name: kind for name, (kind, _) in found.items()}
     expected = {
         "health_check_period_ms": ("int64", 3000),
         "gcs_rpc_server_reconnect_timeout_s": ("uint32", 60),
@@ -132,7 +144,7 @@ def test_the_installed_ray_gives_every_type_and_default_and_accepts_them_back(wo
 
 
 @pytest.mark.slow
-def test_the_manuals_listing_is_what_the_installed_ray_gives(workspace, network):
+def test_the_manuals_listing_is_what_the_record_gives(workspace, network):
     command, _, shown = example("console", "gpufleet ray settings").partition("\n")
 
     assert workspace.run("bash", "-ec", command.removeprefix("$ ")).stdout == shown

@@ -23,7 +23,7 @@ _header = click.option(
     "--header",
     type=_FILE,
     metavar="FILE",
-    help="A ray_config_def.h, in place of the installed Ray.",
+    help="A ray_config_def.h, in place of the recorded settings.",
 )
 _set = click.option(
     "--set", "pairs", multiple=True, metavar="NAME=VALUE", help="Override one. May be repeated."
@@ -125,6 +125,7 @@ def profile(
 @click.argument("modes", nargs=-1, metavar="[MODE]...")
 @_set
 @_conf
+@_header
 @click.option(
     "--fault",
     "faults",
@@ -149,6 +150,7 @@ def drill(
     modes: tuple[str, ...],
     pairs: tuple[str, ...],
     conf: Path | None,
+    header: Path | None,
     faults: tuple[str | float, ...],
     limit: float,
     rounds: int,
@@ -159,17 +161,18 @@ def drill(
     A MODE is a profile, or "defaults" for Ray's own, which overrides leave alone. With none, it
     compares the defaults, strict, recommended and relaxed, in about four minutes.
     """
+    from importlib.util import find_spec
+
     from gpufleet.ray_config import report
     from gpufleet.ray_config.drill import run_drill
-    from gpufleet.ray_config.installed import has_ray
     from gpufleet.ray_config.outcomes import Fault
     from gpufleet.ray_config.profiles import PROFILES, system_config
 
     known = (_DEFAULTS, *PROFILES)
     chosen = [_choice(mode, known) for mode in modes] or [m for m in known if m != "custom"]
-    if not has_ray():
+    if not (found := find_spec("ray")) or not found.origin:  # a mere folder has no origin
         raise GpufleetError("the drill needs Ray beside gpufleet; run: pip install ray")
-    catalog = _catalog(None)
+    catalog = _catalog(header)
     overrides = _overrides(conf, pairs, catalog)
     configs = {m: {} if m == _DEFAULTS else system_config(m, overrides, catalog) for m in chosen}
     planned = [
@@ -188,9 +191,9 @@ def drill(
 
 def _catalog(header: Path | None) -> "Catalog":
     from gpufleet.ray_config.header import read_header
-    from gpufleet.ray_config.installed import available
+    from gpufleet.ray_config.recorded import recorded
 
-    return read_header(header) if header else available()
+    return read_header(header) if header else recorded()
 
 
 def _overrides(conf: Path | None, pairs: Sequence[str], catalog: "Catalog") -> dict[str, str]:

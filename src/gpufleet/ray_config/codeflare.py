@@ -4,16 +4,16 @@ from pathlib import Path
 
 from gpufleet.errors import BadInput
 from gpufleet.progress import log
-from gpufleet.ray_config.installed import available
+from gpufleet.ray_config.recorded import recorded
 
 
 def header_of(version: str) -> Path | None:
-    """None when the Ray at hand is that version, and can speak for itself."""
+    """Returns None when the recorded Ray is that version, and no header is needed."""
     name = f"ray-{version}-config-def.h"
-    if (header := _find(version, name)) or available().version == version:
+    if (header := _find(version, name)) or recorded().version == version:
         return header
     raise BadInput(
-        f"only {available().source} is at hand, and configs/{version}/{name} is missing; "
+        f"only {recorded().source} is on record, and configs/{version}/{name} is missing; "
         f"give Ray {version}'s ray_config_def.h with --header"
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpufleet.errors import BadInput
-from gpufleet.ray_config.installed import available
+from gpufleet.ray_config.recorded import recorded
 from gpufleet.ray_config.settings import Catalog, Value
 
 PROFILES: Mapping[str, Mapping[str, int]] = {
@@ -32,12 +32,12 @@ def system_config(
 ) -> dict[str, Value]:
     """The object for `ray start --head --system-config`. Raises BadInput with every error.
 
-    With no catalog, overrides are checked against the installed Ray, or else the recorded one.
+    With no catalog, overrides are checked against the recorded Ray.
     """
     config: dict[str, Value] = dict(PROFILES[mode])
     if catalog is None and not overrides:
         return config
-    catalog = catalog or available()
+    catalog = catalog or recorded()
     problems = []
     if lacking := [name for name in config if name not in catalog.settings]:
         problems.append(

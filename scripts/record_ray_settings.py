@@ -1,21 +1,27 @@
-"""A script that asks Ray's own library for the type and default of each setting.
+"""Records the type and default of each setting of the installed Ray. It needs Linux.
+
+Usage: .venv/bin/python scripts/record_ray_settings.py src/gpufleet/ray_config/recorded.csv
+Then set RECORDED_VERSION, in recorded.py beside that file, to the version that is printed.
 
 Wheels ship no header, and Python has getters for only a few settings. But the library reloads all
 of them from `RAY_<name>` on request. So each name is loaded once with a small number and once with
 a huge one: what changes in memory shows where the setting lives and, by how the huge number was
-clamped, its type. The default is what lay there before. This runs in a process of its own.
+clamped, its type. The default is what lay there before.
 """
 
-import json
+import csv
 import os
 import re
 import struct
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+import ray
+
+from gpufleet.ray_config.settings import as_text
 
 _SMALL, _HUGE = "1", "9" * 23
 _ANCHOR, _MARK = "handler_warning_timeout_ms", 0x5EEDF00DCAFE1234
@@ -33,9 +39,6 @@ _SCALARS: dict[str, tuple[str, float]] = {
     "bool": ("?", False),
 }
 
-Found = tuple[str | None, Any]
-"""A type and a default. None is unknown."""
-
 
 class Memory:
     """Ray's settings, as they lie in this process."""
@@ -52,7 +55,7 @@ class Memory:
                 return
         raise LookupError("the settings are not in the library's static data")
 
-    def examine(self, name: str) -> Found | None:
+    def examine(self, name: str) -> tuple[str, Any] | None:
         """None if the name is no setting."""
         small, huge = self._load(name, _SMALL), self._load(name, _HUGE)
         for kind, (code, clamped) in _SCALARS.items():
@@ -68,8 +71,9 @@ class Memory:
                 return "string", self._text(_pointer(self._load(), at))
             if self._text(_pointer(self._read(address, _WORD), 0)) == _HUGE:
                 defaults = self._load()
-                is_empty = _pointer(defaults, at) == _pointer(defaults, at + _WORD)
-                return "list", [] if is_empty else None
+                if _pointer(defaults, at) != _pointer(defaults, at + _WORD):
+                    raise LookupError(f"{name} is a list with items, which cannot be read")
+                return "list", []
         return None
 
     def _load(self, name: str | None = None, text: str = "") -> bytes:
@@ -105,29 +109,19 @@ def _static_data(library: Path) -> list[tuple[int, int]]:
     return spans
 
 
-def _by_getter(config: Any, name: str) -> Found:
-    if not hasattr(config, name):
-        return None, None
-    default = getattr(config, name)()
-    default = default.decode() if isinstance(default, bytes) else default
-    return {bool: "bool", int: "int64", float: "double", str: "string"}.get(type(default)), default
-
-
 def main(output: Path) -> None:
-    import ray
-
     library, config = Path(ray._raylet.__file__).resolve(), ray._config
     for variable in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[variable]  # the user's, and those that importing Ray sets
     mentioned = {name.decode() for name in re.findall(rb"RAY_(\w+)\0", library.read_bytes())}
-    names = sorted(mentioned - _INTERNAL)
-    config.initialize("")
-    found = {name: _by_getter(config, name) for name in names}
-    with suppress(OSError, LookupError):  # not Linux, or a Ray that is built otherwise
-        memory = Memory(library, lambda: config.initialize(""))
-        examined = {name: result for name in names if (result := memory.examine(name))}
-        found = examined or found
-    output.write_text(json.dumps({"version": ray.__version__, "settings": found}))
+    memory = Memory(library, lambda: config.initialize(""))
+    rows = [("name", "type", "default")]
+    for name in sorted(mentioned - _INTERNAL):
+        if found := memory.examine(name):
+            rows.append((name, found[0], as_text(found[1])))
+    with output.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
+    print(f"Recorded {len(rows) - 1} settings of Ray {ray.__version__}")
 
 
 if __name__ == "__main__":
