@@ -96,6 +96,8 @@ def test_workflows_install_gpufleet_from_where_it_came(tmp_path):
     from_git = {"url": "https://token@example.com/a/b.git", "vcs_info": {"commit_id": "c0ffee"}}
     assert requirement_for(from_git) == "gpufleet[aws,gcp] @ git+https://example.com/a/b.git@c0ffee"
     assert requirement_for({"url": "file:///gpufleet.whl", "archive_info": {}}) is None
+    for url, address in [("https://x:8443/b", "x:8443/b"), ("ssh://git@x:2222/b", "x/b")]:
+        assert requirement_for({"url": url}) == f"gpufleet[aws,gcp] @ https://{address}"
     commit(tmp_path)
     clone = {"url": tmp_path.as_uri(), "dir_info": {}}
     assert requirement_for(clone) is None

@@ -21,6 +21,15 @@ class Listing(NamedTuple):
     """Without those that git ignores."""
 
 
+class Url(NamedTuple):
+    scheme: str
+    """It is empty in `git@host:path`."""
+    host: str
+    port: str
+    """It begins with its colon, or is empty."""
+    path: str
+
+
 class _NoRepository(BadInput):
     pass
 
@@ -33,15 +42,21 @@ def root_of(folder: Path) -> Path | None:
 
 def remote_of(root: Path) -> str | None:
     """Returns the host and path of `origin`, which are the same by any protocol and login."""
-    url = _say(root, "config", "--get", "remote.origin.url")
-    found = re.fullmatch(r"(?:\w+://)?(?:[^/]*@)?([\w.-]+)(?::\d+/|[:/])([^?]+)(?:\?.*)?", url)
+    if not (url := parse_url(answer(root, "config", "--get", "remote.origin.url"))):
+        return None
+    return f"{url.host}/{url.path.strip('/').removesuffix('.git')}".lower()
+
+
+def parse_url(url: str) -> Url | None:
+    """Splits a repository's address, and drops its login and query. A local path gives None."""
+    found = re.fullmatch(r"(?:(\w+)://)?(?:[^/]*@)?([\w.-]+)(?:(:\d+)/|[:/])([^?]+)(?:\?.*)?", url)
     if not found or url.startswith(("file:", ".")):
         return None
-    return f"{found[1]}/{found[2].strip('/').removesuffix('.git')}".lower()
+    return Url(*found.groups(""))
 
 
 def first_commit(root: Path) -> str | None:
-    return _say(root, "rev-list", "--first-parent", "--max-parents=0", "HEAD", "--") or None
+    return answer(root, "rev-list", "--first-parent", "--max-parents=0", "HEAD", "--") or None
 
 
 def listing_of(folder: Path) -> Listing | None:
@@ -78,7 +93,7 @@ def _git(folder: Path, *arguments: str, stdin: str = "") -> subprocess.Completed
     )
 
 
-def _say(root: Path, *arguments: str) -> str:
+def answer(root: Path, *arguments: str) -> str:
     """Returns git's answer, which is empty if it has none or is not installed."""
     try:
         return os.fsdecode(_git(root, *arguments).stdout).strip()

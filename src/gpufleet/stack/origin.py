@@ -1,12 +1,14 @@
 """Where this gpufleet was installed from. It is on no package index, so a name alone is unsafe."""
 
 import json
-import re
-import subprocess
 from collections.abc import Mapping
+from functools import partial
 from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+from gpufleet.remote import git
 
 
 def own_requirement() -> str | None:
@@ -21,29 +23,12 @@ def requirement_for(record: Mapping[str, Any]) -> str | None:
     """From an installer's record. None if only this machine could install it."""
     url, commit = record["url"], record.get("vcs_info", {}).get("commit_id")
     if "dir_info" in record:
-        clone = unquote(urlsplit(url).path)
-        url = _git(clone, "remote", "get-url", "origin")
-        commit = _git(clone, "merge-base", "HEAD", "@{upstream}") or _git(
-            clone, "rev-parse", "HEAD"
-        )
-    if not (address := _without_login(url)):
+        ask = partial(git.answer, Path(unquote(urlsplit(url).path)), "--git-dir=.git")
+        url = ask("remote", "get-url", "origin")
+        commit = ask("merge-base", "HEAD", "@{upstream}") or ask("rev-parse", "HEAD")
+    found = git.parse_url(url)
+    if not found or not (found.scheme in ("https", "ssh") or (not found.scheme and "@" in url)):
         return None
+    address = f"https://{found.host}{found.port if found.scheme == 'https' else ''}/{found.path}"
     source = f"git+{address}@{commit}" if commit else address
     return f"gpufleet[aws,gcp] @ {source}"
-
-
-def _without_login(url: str) -> str | None:
-    found = re.fullmatch(r"https://(?:[^/]*@)?([^/]+)/([^?]+)(?:\?.*)?", url) or re.fullmatch(
-        r"(?:ssh://)?[\w.-]+@([\w.-]+)(?::\d+/|[:/])(.+)", url
-    )
-    return f"https://{found[1]}/{found[2]}" if found else None
-
-
-def _git(folder: str, *arguments: str) -> str:
-    try:
-        done = subprocess.run(
-            ["git", f"--git-dir={folder}/.git", *arguments], capture_output=True, text=True
-        )
-    except OSError:
-        return ""
-    return "" if done.returncode else done.stdout.strip()
