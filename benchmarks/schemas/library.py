@@ -1,5 +1,6 @@
 """Joins a scenario's file to the tests, templates and hooks that it names."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -15,10 +16,51 @@ from gpufleet.benchmarks.schemas.scenario import (
 from gpufleet.benchmarks.schemas.template import Template, template_in
 from gpufleet.benchmarks.schemas.test import TestFile
 from gpufleet.benchmarks.schemas.toml import read_toml
-from gpufleet.benchmarks.schemas.toml_index import TomlIndex
-from gpufleet.errors import BadInput
+from gpufleet.errors import BadInput, did_you_mean
 from gpufleet.spec.document import Document, KeyPath
 from gpufleet.spec.validation import validate
+
+
+def _toml_files(folder: Path) -> list[Path]:
+    """Lists a folder's TOML files, without editors' hidden copies."""
+    found = (path for path in folder.glob("*") if path.suffix.lower() == ".toml")
+    return sorted(path for path in found if not path.name.startswith((".", "~$")))
+
+
+class TomlIndex:
+    """Finds a folder's files by their `name`. One that nothing asks for may be broken."""
+
+    def __init__(self, folder: Path | None, noun: str, flag: str) -> None:
+        self._folder, self._noun, self._flag = folder, noun, flag
+        self.unreadable: list[str] = []
+
+    @cached_property
+    def by_name(self) -> dict[str, list[Document]]:
+        found: dict[str, list[Document]] = {}
+        for path in _toml_files(self._folder) if self._folder else []:
+            try:
+                document = read_toml(path)
+            except BadInput as error:
+                self.unreadable.append(str(error))
+                continue
+            if isinstance(name := document.data.get("name"), str):
+                found.setdefault(name, []).append(document)
+            else:
+                self.unreadable.append(f'{path}:1: the file needs "name"')
+        return found
+
+    def find(self, name: str) -> Document:
+        """Raises LookupError, whose message the caller gives a file and a line."""
+        documents = self.by_name.get(name, [])
+        if len(documents) == 1:
+            return documents[0]
+        if documents:
+            paths = " and ".join(str(document.path) for document in documents)
+            raise LookupError(f'the {self._noun} "{name}" is in both {paths}')
+        if self._folder is None:
+            raise LookupError(f'give {self._flag}, to find the {self._noun} "{name}"')
+        missing = f'there is no {self._noun} "{name}" in {self._folder}'
+        raise LookupError("\n".join([missing + did_you_mean(name, self.by_name), *self.unreadable]))
 
 
 class Library:

@@ -1,7 +1,11 @@
 """A fleet that scripts build, find again by its name, and grow as they add tasks."""
 
+import fcntl
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import IO
+
+from filelock import FileLock
 
 from gpufleet.clouds import RENTED, adapter_for
 from gpufleet.control.launching import ABANDONED_SECONDS
@@ -17,7 +21,7 @@ from gpufleet.fleet.select import select
 from gpufleet.fleet.survey import take_survey
 from gpufleet.fleet.teardown import tear_down
 from gpufleet.fleet.unknown_errors import MOST_TRIED
-from gpufleet.home import owner
+from gpufleet.home import home, owner
 from gpufleet.market.need import Need
 from gpufleet.progress import log, step
 from gpufleet.spec.fleet import MAX_NODES, Fleet
@@ -32,7 +36,6 @@ from gpufleet.tasks.bills import what_it_costs
 from gpufleet.tasks.interrupts import cancellably
 from gpufleet.tasks.order import Order
 from gpufleet.tasks.roster import Roster
-from gpufleet.tasks.scripts import Scripts
 from gpufleet.tasks.site import Site, tell_of_money
 
 
@@ -44,7 +47,7 @@ class OwnSite(Site):
         self._order, self._keep = order.completed(), keep
         self._nodes = order.fleet.nodes
         self._as_found, self._launched = as_found, False
-        self._scripts = Scripts(name)
+        self._scripts = _Scripts(name)
 
     def ranks_for(self, tasks: Sequence[str]) -> list[int]:
         with self._lock, self._scripts.turn:
@@ -179,6 +182,33 @@ class OwnSite(Site):
 
     def _warn_of_bill(self) -> None:
         log.warning("%s may be billing; to end it: gpufleet down %s", self.name, self.name)
+
+
+class _Scripts:
+    """Tracks the scripts on this machine that use one fleet. A killed one loses its locks."""
+
+    def __init__(self, fleet: str) -> None:
+        self.turn = FileLock(home() / "locks" / f"tasks-{fleet}.lock")
+        """To be held while changing the fleet, joining or leaving."""
+        self._users = home() / "locks" / f"tasks-{fleet}.users"
+        self._ours: IO[str] | None = None
+
+    def join(self) -> None:
+        if self._ours is None:
+            self._ours = self._users.open("w")
+            fcntl.flock(self._ours, fcntl.LOCK_SH)
+
+    def leave(self) -> bool:
+        """Returns whether we were the last."""
+        ours, self._ours = self._ours or self._users.open("w"), None
+        with ours:
+            try:
+                fcntl.flock(ours, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            finally:
+                fcntl.flock(ours, fcntl.LOCK_UN)  # a forked child may hold the file open
+        return True
 
 
 def _placement(state: StackState | None) -> Placement | None:
