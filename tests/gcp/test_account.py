@@ -133,6 +133,10 @@ def test_a_wrong_project_or_token_is_the_only_finding(api, monkeypatch):
 
 
 def test_the_documented_role_is_what_the_doctor_checks():
-    role = (REPOSITORY / "docs/guides/gcp.md").read_text().partition("includedPermissions:")[2]
+    role = (
+        (REPOSITORY / "docs/reference/gcp-permissions.md")
+        .read_text()
+        .partition("includedPermissions:")[2]
+    )
     documented = re.findall(r"\b\w+\.\w+\.\w+", role.partition("```")[0])
     assert sorted(documented) == sorted(name for names in PERMISSIONS.values() for name in names)

@@ -140,7 +140,11 @@ def test_no_write_token_or_role_is_within_reach_of_a_forks_code(name):
 
 
 def test_the_role_documented_for_previews_on_gcp_can_change_nothing():
-    role = (REPOSITORY / "docs/guides/gcp.md").read_text().partition("title: gpufleet reader")[2]
+    role = (
+        (REPOSITORY / "docs/reference/gcp-permissions.md")
+        .read_text()
+        .partition("title: gpufleet reader")[2]
+    )
     documented = re.findall(r"\b\w+\.\w+\.\w+", role.partition("```")[0])
     assert documented == READ_ONLY
     verbs = {name.rpartition(".")[2] for name in documented}

@@ -1,7 +1,7 @@
 """Dropping old checkpoints, and deleting what nothing can need again.
 
 Safety rests on the order of the steps, and on no clock.
-docs/reference/checkpoint-store.md has the argument.
+docs/internals/checkpoint-format.md has the argument.
 """
 
 from collections.abc import Callable, Iterable

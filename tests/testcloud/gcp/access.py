@@ -42,7 +42,11 @@ class Access:
         self.reset()
 
     def reset(self):
-        roles = (text for text in blocks("guides/gcp.md", "yaml") if "includedPermissions" in text)
+        roles = (
+            text
+            for text in blocks("reference/gcp-permissions.md", "yaml")
+            if "includedPermissions" in text
+        )
         user, reader = (set(_PERMISSION.findall(text)) for text in roles)
         self._of_people = {USER: user, READER: reader}
         self.lag.set(LAG_SECONDS)

@@ -77,7 +77,8 @@ def _permissions(api: Api, project: str) -> Iterator[Check]:
                 "GCP permissions",
                 "failed" if purpose == REQUIRED else "warning",
                 f"{purpose} cannot do without {', '.join(missing)}",
-                f"ask an owner of {project} for the custom role in docs/guides/gcp.md",
+                f"ask an owner of {project} for the custom role in "
+                "docs/reference/gcp-permissions.md",
             )
 
 
