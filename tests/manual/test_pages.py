@@ -1,6 +1,7 @@
 """The manual's examples are read by the product's own parsers, and its links lead somewhere."""
 
 import ast
+import pkgutil
 import re
 import shlex
 
@@ -104,3 +105,11 @@ def test_pages_that_the_source_names_exist():
     named = {name.decode() for name in re.findall(rb"docs/[a-z/-]+\.md", source)}
     assert named
     assert {name for name in named if not (REPOSITORY / name).exists()} == set()
+
+
+def test_the_path_of_a_run_names_modules_that_exist():
+    text = (REPOSITORY / "docs/internals/path-of-a-run.md").read_text()
+    named = set(re.findall(r"`((?:agent|cli|control|fleet|records|remote|spec)\.[\w.]+)`", text))
+    assert named
+    for name in named:
+        pkgutil.resolve_name(f"gpufleet.{name}")
