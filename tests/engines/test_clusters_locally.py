@@ -91,3 +91,25 @@ def test_what_cannot_work_locally_is_refused_by_name(fleet):
     assert "slurm cannot run on the local cloud" in refused.stderr
     refused = fleet.gpufleet("deploy", "--stack", "two", "--engine", "mpi", code=2)
     assert "mpi cannot stand on the local cloud" in refused.stderr
+
+
+SAVING = """
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(float(sys.argv[1])), sys.exit()))
+print("is saving for", sys.argv[1], flush=True)
+time.sleep(1000)
+"""
+
+
+def test_a_script_does_not_go_on_when_a_signal_has_ended_its_ranks(fleet):
+    """Another process is slow to exit, so that the script has time to go on if it is spared."""
+    inner = 'mpirun python -c "$SAVING" 0; echo goes on'
+    script = f"python -c \"$SAVING\" 3 &\nbash -c '{inner}'\necho goes on"
+    fleet.job(stack="two", work_dir=CODE, engine="mpi", run=script, env={"SAVING": SAVING})
+    running = fleet.start("run", "job.yaml")
+    wait_until(lambda: running.stderr.count("is saving for") == 3)
+
+    fleet.gpufleet("down", "job")
+
+    running.finish()
+    assert "goes on" not in running.stderr

@@ -102,11 +102,17 @@ class _Node:
         family, daemons = Family.now(), self._daemons.pids if self._daemons else set()
         return family.names.keys() - self._engine.machinery(family, daemons)
 
+    def _launching(self, workers: set[int]) -> set[int]:
+        """Returns the processes that would go on to their next commands after the ranks."""
+        return set()
+
     def _stop_workers(self, seconds: float = float("inf")) -> None:
         """With no limit after a notice: the agent knows when the time is up."""
         self._told_to_stop = True
         workers = self._workers()
-        termination = Termination(lambda: workers & Family.now().names.keys())
+        termination = Termination(
+            lambda: workers & Family.now().names.keys(), launching=self._launching(workers)
+        )
 
         def have_ended() -> bool:
             termination.advance()
@@ -129,7 +135,7 @@ class _Head(_Node):
         self._wait_until(daemons.cluster_is_ready)
 
         self._relay_signals()
-        child = self._start_script(script)
+        child = self._script = self._start_script(script)
         self._wait_until(lambda: self._told_to_stop or child.returncode is not None)
         if self._told_to_stop:
             self._wind_down()
@@ -161,6 +167,11 @@ class _Head(_Node):
         )
         # A launcher may still be printing its tasks' last lines.
         self._wait_until(lambda: not self._leftovers(), GRACE_SECONDS / 2)
+
+    def _launching(self, workers: set[int]) -> set[int]:
+        family = Family.now()
+        script = family.below([self._script.pid])
+        return {self._script.pid, *(pid for pid in script if family.below([pid]) - workers)}
 
     def _leftovers(self) -> set[int]:
         family = Family.now()

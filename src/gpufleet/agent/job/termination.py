@@ -10,7 +10,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -94,10 +94,12 @@ class Termination:
         self,
         pids: Callable[[], Iterable[int]],
         before_a_signal: Callable[[bool], None] = lambda spared_so_far: None,
+        launching: Collection[int] = (),
     ) -> None:
+        """The shells among `launching` wait for trainers that are not below them in `pids`."""
         self._pids, self._before_a_signal = pids, before_a_signal
         job = _describe(pids())
-        first = first_to_signal(job)
+        first = first_to_signal(job) | {p for p in launching if p in job and job[p].is_shell}
         self._awaited = {pid for pid in first if job[pid].handles_sigterm}
         self._spared = job.keys() - first
         self._filters_end_at: float | None = None
