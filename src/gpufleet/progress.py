@@ -52,3 +52,15 @@ def itemized(usd_per_hour: Mapping[str, float]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def price(usd: float, simulated: bool) -> str:
+    return dollars(usd) + (" (simulated)" if simulated else "")
+
+
+def show_progress() -> None:
+    """A launch is slow and costs money, so a script with no logging of its own hears of it."""
+    if not log.hasHandlers():
+        log.addHandler(logging.StreamHandler())
+        log.propagate = False
+        log.setLevel(log.level or logging.INFO)

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.cli.controlling import leave_to
+from gpufleet.cli.interrupts import cancel_on_interrupt
 from gpufleet.control.controller_node import outputs
+from gpufleet.control.driving import leave_to
 from gpufleet.control.state import replay
 from gpufleet.control.submission import RunPlan, Submission
 from gpufleet.records.events import Concluded, Released
@@ -106,7 +107,7 @@ def test_ctrl_c_takes_back_the_controller_node_and_the_run(workspace, moment, st
         give_up=lambda record: take("give up"),
     )
     with pytest.raises(Cancelled):
-        leave_to(controller_node, lambda: take("submit"), submission.backend)
+        leave_to(controller_node, lambda: take("submit"), submission.backend, cancel_on_interrupt)
 
     assert taken == steps
     assert replay(record.journal.events).verdict.status == "cancelled"

@@ -30,8 +30,35 @@ from gpufleet.errors import GpufleetError
 from gpufleet.gc_tuning import collect_rarely
 from gpufleet.open_files import allow_many_open_files
 
+_SECTIONS = {
+    "Get started": "init doctor install-tools env schema",
+    "Run jobs": "run attach logs status trials report checkpoint migrate preempt down",
+    "Keep a fleet": "offers select up deploy",
+    "Work on a fleet": "ssh exec cp jupyter tensorboard tunnel ssh-config",
+    "Watch the bill": "cost gc",
+    "Review changes": "preview comment apply reselect",
+    "Measure and tune": "bench probe simulate replay ray",
+}
 
-@click.group(help=gpufleet.__doc__, context_settings={"help_option_names": ["-h", "--help"]})
+
+class _InSections(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for heading, names in _SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [
+                        (name.ljust(width), self.commands[name].get_short_help_str(60))
+                        for name in names.split()
+                    ]
+                )
+
+
+@click.group(
+    cls=_InSections,
+    help=gpufleet.__doc__,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(gpufleet.__version__, message="%(prog)s %(version)s")
 def app() -> None:
     send_log_to_stderr()

@@ -6,7 +6,6 @@ import click
 
 from gpufleet.cli import options
 from gpufleet.cli.output import job_lines_to_stderr
-from gpufleet.cli.sweeps import with_trials
 from gpufleet.progress import log, step
 
 
@@ -29,9 +28,10 @@ def down(
 
     For a stack, do that for each job on it, then destroy the stack's fleet.
     """
-    from gpufleet.cli.controlling import saying_what_bills, summary
+    from gpufleet.cli.run_results import print_summary, saying_what_bills
+    from gpufleet.control import api
     from gpufleet.control.names import find_run, what_down_ends
-    from gpufleet.control.shutdown import cancel_run, is_left_by_a_controller_node, wind_up
+    from gpufleet.control.shutdown import is_left_by_a_controller_node, wind_up
     from gpufleet.fleet.repair import forget_unreachable_leases
     from gpufleet.fleet.teardown import tear_down
     from gpufleet.stack.lookup import current_backend
@@ -41,19 +41,21 @@ def down(
     backend = current_backend()
     ending = what_down_ends(backend, name, sure_of_stack=yes)
     if (last := find_run(backend, name)) and is_left_by_a_controller_node(last):
-        run = wind_up(backend, last, output)
-        print(with_trials(run, summary(run)))
+        print_summary(wind_up(backend, last, output))
     if ending is None:
         print(f"{name} is already down.")
         return
     if forget_unreachable:
         forget_unreachable_leases(ending.stack)
     for record in ending.runs:
-        with saying_what_bills(record):
-            run = cancel_run(
-                backend, record, job_lines_to_stderr, output=output, discard_outputs=discard_outputs
+        with saying_what_bills():
+            ended = api.cancel(
+                api.RunHandle(backend, record),
+                output=output,
+                discard_outputs=discard_outputs,
+                show=job_lines_to_stderr,
             )
-        print(with_trials(run, summary(run)))
+        print_summary(ended.state)
     if ending.whole_stack or (delete_storage and ending.stack.belongs_to_a_job):
         with step(f"Destroying {ending.stack.name}"):
             try:

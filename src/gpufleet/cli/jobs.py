@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import sys
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from gpufleet.cli import options, sweeps
 from gpufleet.cli.output import job_lines_to_stderr, job_lines_to_stdout, print_json
-from gpufleet.errors import BadInput
 from gpufleet.progress import log
 
 if TYPE_CHECKING:
-    from gpufleet.control.controller_node.building import NewControllerNode
-    from gpufleet.control.lineage import Inheritance
-    from gpufleet.control.state import RunState
+    from gpufleet.control.api import Quote, RunHandle
     from gpufleet.control.submission import RunPlan, Submission
-    from gpufleet.records.runs import RunRecord
 
 
 @click.command(short_help="Run a job on a fleet that is built for it.")
@@ -60,52 +56,38 @@ def run(
     json: bool,
 ) -> None:
     """Build a fleet, run the job file JOB on it, fetch the outputs and destroy the fleet."""
-    from gpufleet.cli import controlling
+    from gpufleet.cli.interrupts import cancel_on_interrupt
+    from gpufleet.cli.run_results import report_and_exit, saying_what_bills
+    from gpufleet.control import api
     from gpufleet.control.lineage import Wish
-    from gpufleet.control.shutdown import cancel_run, wind_up_the_last
     from gpufleet.control.submission import Submission
 
-    if fresh and (resume or from_step is not None):
-        raise BadInput(f"give {'--resume' if resume else '--from-step'} or --fresh, not both")
-    submission = Submission(job, output, clouds, force_setup=force_setup)
-    backend, earlier, survey = submission.backend, submission.unfinished(), None
-    if earlier and not fresh and from_step is None and not dry_run:
-        if force_setup:
-            raise BadInput(
-                f"{earlier.name} is unfinished, and --force-setup is for a new run. "
-                f"Run `gpufleet down {earlier.name}` first, or pass --fresh."
-            )
-        if controller == "cloud":
-            _require_a_controller_node(earlier)
-        record = _reattach(submission, earlier, resume)
-    else:
-        submission.check()
-        inherited = submission.inheritance(Wish(resume, fresh, from_step, dry_run))
-        controller_node = (
-            _new_controller_node(submission, inherited, catalog) if controller == "cloud" else None
+    in_the_cloud = controller == "cloud"
+    if dry_run:
+        wish = Wish(resume, fresh, from_step, dry_run)
+        submission = Submission(job, output, clouds, force_setup=force_setup)
+        quote, _ = api.prepare(submission, wish, catalog, wait or 0, in_the_cloud)
+        _present(quote, ask=False)
+        return _report_plan(submission, quote.plan, json)
+    with saying_what_bills():
+        submitted = api.submit(
+            job,
+            output=output,
+            controller="cloud" if in_the_cloud else "background" if detach else "caller",
+            resume=resume,
+            from_step=from_step,
+            fresh=fresh,
+            force_setup=force_setup,
+            clouds=clouds,
+            wait_seconds=wait or 0,
+            catalog=catalog,
+            approve=partial(_present, ask=not yes),
+            show=job_lines_to_stderr,
+            cancellation=cancel_on_interrupt,
         )
-        plan = submission.plan(catalog, wait or 0)
-        _present(submission, plan, ask=not (yes or dry_run))
-        if dry_run:
-            _report_plan(submission, plan, json)
-            return
-        if earlier:
-            with controlling.saying_what_bills(earlier):
-                ended = cancel_run(backend, earlier, job_lines_to_stderr)
-            log.info("%s", controlling.summary(ended))
-        else:
-            wind_up_the_last(backend, submission.key)
-        if controller_node:
-            left = controlling.leave_to(
-                controller_node,
-                lambda: submission.submit(plan, inherited, controller_node.node),
-                backend,
-            )
-            report_and_exit(left, json)
-        record, survey = submission.submit(plan, inherited), plan.survey
-    if detach or controller == "cloud":
-        report_and_exit(controlling.detach(backend, record, output), json)
-    report_and_exit(controlling.drive(backend, record, output, survey), json)
+    if detach or in_the_cloud:
+        report_and_exit(submitted.report(), json)
+    follow_and_exit(submitted, output, json)
 
 
 @click.command(short_help="Carry on a run, or follow it.")
@@ -114,12 +96,7 @@ def run(
 @options.json
 def attach(name: str, output: Path | None, json: bool) -> None:
     """Carry on the run NAME if its controller has gone, or else follow it to its end."""
-    from gpufleet.cli import controlling
-    from gpufleet.control import names
-    from gpufleet.stack.lookup import current_backend
-
-    backend = current_backend()
-    report_and_exit(controlling.drive(backend, names.require_run(backend, name), output), json)
+    follow_and_exit(name, output, json)
 
 
 @click.command()
@@ -137,53 +114,27 @@ def logs(name: str, follow: bool, node: int | None, trial: int | None) -> None:
     show_logs(record, job_lines_to_stdout, follow=follow, rank=node, trial=trial)
 
 
-def _reattach(submission: Submission, earlier: RunRecord, resume: bool) -> RunRecord:
-    from gpufleet.control.state import replay
+def follow_and_exit(run: str | RunHandle, output: Path | None, json: bool) -> NoReturn:
+    from gpufleet.cli.interrupts import cancel_on_interrupt
+    from gpufleet.cli.run_results import report_and_exit, saying_what_bills
+    from gpufleet.control import api
 
-    unfinished = replay(earlier.journal.events)
-    if not resume and (change := submission.change_since(unfinished)):
-        raise BadInput(
-            f"{unfinished.submitted.run_id} is unfinished, and {change} has changed "
-            "since. Pass --resume to carry it on as submitted, or --fresh to cancel it."
+    with saying_what_bills():
+        ended = api.attach(
+            run, output=output, show=job_lines_to_stderr, cancellation=cancel_on_interrupt
         )
-    log.info("Reattaching to %s", unfinished.submitted.run_id)
-    return earlier
+    report_and_exit(ended, json)
 
 
-def _require_a_controller_node(earlier: RunRecord) -> None:
-    """A new one could not log in to the nodes that are up."""
-    from gpufleet.control.controller_node import lock
-
-    if not lock.is_held(earlier):
-        raise BadInput(
-            f"{earlier.name} is unfinished, and only a new run can go to a controller in the "
-            f"cloud. Carry it on here with `gpufleet attach {earlier.name}`; or run `gpufleet down "
-            f"{earlier.name}` and then this again, which resumes from its checkpoint."
-        )
-
-
-def _new_controller_node(
-    submission: Submission, inherited: Inheritance | None, catalog: Path | None
-) -> NewControllerNode:
-    from gpufleet.cli.consent import announce
-    from gpufleet.control.controller_node.building import NewControllerNode
-
-    if catalog:
-        raise BadInput("a controller in the cloud fetches its own prices; leave out --catalog")
-    resumes_from = [inherited.store] if inherited else submission.trial_plan.stores
-    controller_node = NewControllerNode(
-        submission.backend, submission.key, submission.job, resumes_from
-    )
-    announce(controller_node.name, controller_node.proposal)
-    log.info(
-        "That node counts towards the budget. Its role may build and remove fleets, as you may."
-    )
-    return controller_node
-
-
-def _present(submission: Submission, plan: RunPlan, *, ask: bool) -> None:
+def _present(quote: Quote, *, ask: bool) -> None:
     from gpufleet.cli.consent import agree_to_launch, announce
 
+    submission, plan = quote.submission, quote.plan
+    if node := quote.controller_node:
+        announce(node.name, node.proposal)
+        log.info(
+            "That node counts towards the budget. Its role may build and remove fleets, as you may."
+        )
     job, proposal = submission.job, plan.proposal
     if proposal:
         announce(job.name, proposal)
@@ -236,17 +187,6 @@ def _report_plan(submission: Submission, plan: RunPlan, json: bool) -> None:
             for trial in trials
         ]
     print_json(report)
-
-
-def report_and_exit(run: RunState, json: bool) -> None:
-    from gpufleet.cli.controlling import as_json, summary
-
-    if json:
-        log.info("%s", summary(run))
-        print_json(as_json(run) | sweeps.trials_as_json(run))
-    else:
-        print(sweeps.with_trials(run, summary(run)))
-    sys.exit(run.verdict.exit_code if run.verdict else 0)
 
 
 COMMANDS = (run, attach, logs)

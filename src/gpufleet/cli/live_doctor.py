@@ -8,13 +8,14 @@ from threading import Event
 from typing import NamedTuple
 
 from gpufleet.cli.consent import agree_to_launch, announce, confirm
-from gpufleet.cli.controlling import saying_what_bills
 from gpufleet.cli.interrupts import cancel_on_interrupt
 from gpufleet.cli.output import job_lines_to_stderr, print_json
+from gpufleet.cli.run_results import saying_what_bills
 from gpufleet.clouds.base import Check
 from gpufleet.control.doctor import report
 from gpufleet.control.doctor.checks import RunChecks, blaming_the_storage, check_a_run
 from gpufleet.control.doctor.jobs import LIFETIME_SECONDS, Kind, write_job
+from gpufleet.control.driving import noting_what_bills
 from gpufleet.control.shutdown import cancel_run
 from gpufleet.control.submission import RunPlan, Submission
 from gpufleet.errors import GpufleetError
@@ -121,6 +122,6 @@ def _run(kind: Kind, planned: _Planned | Check, cancel: Event) -> list[Check]:
         record = submission.submit(planned.plan)
     except GpufleetError as error:
         return [Check("launch", "failed", str(error), "see what bills with: gpufleet status")]
-    with saying_what_bills(record):
+    with saying_what_bills(), noting_what_bills(record):
         checks = RunChecks(submission.backend, record, job_lines_to_stderr, cancel)
         return check_a_run(kind, checks, cancel)

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from gpufleet.market.offer import Offer
-from gpufleet.progress import dollars, log
+from gpufleet.progress import log
+from gpufleet.progress import price as price
 from gpufleet.report.text import table as table
 
 _lock = threading.Lock()
@@ -55,10 +56,6 @@ def offer_cells(offer: Offer) -> tuple[str, ...]:
         offer.market,
         price(offer.usd_per_hour, offer.simulated),
     )
-
-
-def price(usd: float, simulated: bool) -> str:
-    return dollars(usd) + (" (simulated)" if simulated else "")
 
 
 def _labelled(rank: int | str, lines: list[str]) -> str:

@@ -138,8 +138,8 @@ def replay(
 
     Its limits.work and limits.deadline count in the traces' time.
     """
-    from gpufleet.cli.controlling import drive
-    from gpufleet.cli.jobs import report_and_exit
+    from gpufleet.cli.jobs import follow_and_exit
+    from gpufleet.control.api import RunHandle
     from gpufleet.control.deadline.replayed import as_a_rehearsal, problem_of, write_catalog
     from gpufleet.control.submission import Submission
     from gpufleet.records.events import Replay
@@ -156,7 +156,7 @@ def replay(
         raise BadInput(f"{name} is unfinished; `gpufleet attach {name}` or `gpufleet down {name}`")
     submission.check()
     record = submission.submit(replace(submission.plan(catalog), replay=played))
-    report_and_exit(drive(submission.backend, record, output), json)
+    follow_and_exit(RunHandle(submission.backend, record), output, json)
 
 
 COMMANDS = (simulate, replay)

@@ -38,8 +38,8 @@ def preempt(
 @options.json
 def migrate(name: str, to: str | None, json: bool) -> None:
     """Have the run NAME save, and resume it in the best other zone that its fleet allows."""
-    from gpufleet.cli import controlling
-    from gpufleet.control import names, steering
+    from gpufleet.cli.run_results import saying_what_bills
+    from gpufleet.control import driving, names, steering
     from gpufleet.control.attempt.collect import submitted_here
     from gpufleet.control.state import replay
     from gpufleet.stack.lookup import current_backend
@@ -48,7 +48,8 @@ def migrate(name: str, to: str | None, json: bool) -> None:
     record = names.require_run(backend, name)
     steering.request_move(backend, record, to and to.strip().lower())
     if submitted_here(replay(record.journal.events)):
-        controlling.detach(backend, record, None)  # unless it has a controller already
+        with saying_what_bills():
+            driving.detach(backend, record, None)  # unless it has a controller already
     started = steering.next_attempt(record).started
     if json:
         print_json({"name": record.name, "zone": started.zone, "step": started.resumed_step})

@@ -18,6 +18,11 @@ class Wish:
     step: int | None = None
     dry_run: bool = False
 
+    def __post_init__(self) -> None:
+        if self.fresh and self.resumes:
+            flag = "--resume" if self.resume else "--from-step"
+            raise BadInput(f"give {flag} or --fresh, not both")
+
     @property
     def resumes(self) -> bool:
         return self.resume or self.step is not None

@@ -11,7 +11,7 @@ from gpufleet.control.names import find_stack, find_unfinished_run, runs_on
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.fleet.deploy import deploy
 from gpufleet.parallel import each
-from gpufleet.progress import counted, log, step
+from gpufleet.progress import counted, log, show_progress, step
 from gpufleet.remote.connection import Unreachable
 from gpufleet.remote.ssh import HostKeyChanged
 from gpufleet.spec.inventory import Inventory, Node
@@ -29,7 +29,7 @@ class Site(ABC):
         self._access: FleetAccess | None = None
         self._outdated: list[FleetAccess] = []  # commands may still be waiting on these
         self._lock = threading.RLock()
-        _show_progress()
+        show_progress()
 
     @abstractmethod
     def ranks_for(self, tasks: Sequence[str]) -> list[int]:
@@ -143,11 +143,3 @@ def tell_of_money(cloud: str, message: str) -> None:
 
 def _cloud(fleet: Inventory) -> CloudAdapter:
     return adapter_for(fleet.cloud, fleet.project)
-
-
-def _show_progress() -> None:
-    """A launch is slow and costs money, so a script with no logging of its own hears of it."""
-    if not log.hasHandlers():
-        log.addHandler(logging.StreamHandler())
-        log.propagate = False
-        log.setLevel(log.level or logging.INFO)

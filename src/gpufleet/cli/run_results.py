@@ -1,0 +1,80 @@
+"""Tells the terminal how a run has ended, or what it has left billing."""
+
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import NoReturn
+
+from gpufleet.cli import sweeps
+from gpufleet.cli.output import price, print_json
+from gpufleet.control.api import RunReport
+from gpufleet.control.attempt.resuming import newest_checkpoint
+from gpufleet.control.state import RunState
+from gpufleet.errors import GpufleetError
+from gpufleet.progress import duration, log
+
+
+@contextmanager
+def saying_what_bills() -> Iterator[None]:
+    """However the block ends, the user hears of a run that it left unfinished."""
+    try:
+        yield
+    except BaseException as error:
+        notes = getattr(error, "__notes__", [])
+        if is_reported := bool(notes) and isinstance(error, GpufleetError | OSError):
+            log.error("%s", error)
+        for note in notes:
+            log.warning("%s", note)
+        if is_reported:
+            raise SystemExit(1) from error
+        raise
+
+
+def report_and_exit(report: RunReport, json: bool) -> NoReturn:
+    if json:
+        log.info("%s", summary(report.state))
+        fields = {name: value for name, value in vars(report).items() if name != "state"}
+        fields |= {"attempts": [asdict(attempt) for attempt in report.attempts]}
+        fields |= {"output": report.output and str(report.output)}
+        print_json(fields | sweeps.trials_as_json(report.state))
+    else:
+        print_summary(report.state)
+    sys.exit(report.exit_code or 0)
+
+
+def print_summary(run: RunState) -> None:
+    print(sweeps.with_trials(run, summary(run)))
+
+
+def summary(run: RunState) -> str:
+    now, verdict = time.time(), run.verdict
+    if verdict is None:
+        name = run.job.name
+        return f"{run.submitted.run_id} is under way. Follow it with: gpufleet logs -f {name}"
+    cost = price(run.usd(now), run.simulated)
+    outcome = {"cancelled": "was cancelled", "over-budget": "stopped", "past-deadline": "stopped"}
+    lines = [
+        f"{run.job.name} {outcome.get(verdict.status, verdict.status)}"
+        + (f": {verdict.detail}." if verdict.detail else "."),
+        f"Time: {duration(run.seconds(now))}. Cost: {cost}.",
+    ]
+    if run.job.outputs and run.collected and run.collected.output:
+        lines.append(f"Outputs: {run.collected.output}")
+    if run.store and (saved := newest_checkpoint(run)):
+        what = "the folder as the job left it," if saved.final else f"step {saved.step}"
+        lines.append(f"Checkpoint: {what} in {run.store}")
+        if verdict.status == "succeeded":
+            rank = " --rank 0" * (saved.per_node and saved.nodes > 1)
+            lines.append(
+                f"  To get it: gpufleet checkpoint restore {shlex.quote(run.store)} FOLDER{rank}"
+            )
+        else:
+            lines.append("Run the job again to go on from there.")
+    if not run.owns_fleet:
+        lines.append(
+            f"The stack {run.submitted.stack} is left up, and bills until it is destroyed."
+        )
+    return "\n".join(lines)

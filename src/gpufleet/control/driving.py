@@ -1,0 +1,144 @@
+"""Gives a submitted run a controller: in this process, in the background, or on a cloud's node."""
+
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from gpufleet.control.attempt.collect import submitted_here
+from gpufleet.control.controller import Controller
+from gpufleet.control.controller_node import lock
+from gpufleet.control.controller_node.building import NewControllerNode
+from gpufleet.control.log_lines import ShowLines
+from gpufleet.control.ports import forwarding
+from gpufleet.control.shutdown import cancel_run, wind_up
+from gpufleet.control.state import RunState, Step, next_step, replay
+from gpufleet.control.views.logs import show_logs
+from gpufleet.control.views.status import is_controlled
+from gpufleet.errors import GpufleetError
+from gpufleet.home import home
+from gpufleet.market.appraisal import Survey
+from gpufleet.progress import log, price
+from gpufleet.records.runs import RunRecord
+from gpufleet.stack.backend import Backend
+from gpufleet.stack.process import Cancelled
+
+Cancellation = Callable[[], AbstractContextManager[threading.Event]]
+"""Is entered while this process controls a run, and gives the event that cancels that run."""
+
+
+def drive(
+    backend: Backend,
+    record: RunRecord,
+    show: ShowLines,
+    cancellation: Cancellation,
+    output: Path | None,
+    survey: Survey | None,
+) -> RunState:
+    """Controls the run to its end, or watches it for as long as another process does."""
+    with noting_what_bills(record):
+        lock.outlast(backend, record, show)
+        if is_controlled(run := replay(record.journal.events)):
+            log.info("Another process drives %s. Ctrl-C here only stops watching.", record.name)
+            show_logs(record, show, follow=True)
+            while is_controlled(run):
+                time.sleep(0.2)
+        elif not run.finished and not submitted_here(run):
+            log.warning(
+                "taking over %s's run: its outputs come here, and Ctrl-C cancels it",
+                run.submitted.owner,
+            )
+        with cancellation() as cancel, forwarding(record, backend.records):
+            Controller(backend, record, show, cancel=cancel, output=output, survey=survey).drive()
+        return wind_up(backend, record, output)
+
+
+def leave_to(
+    node: NewControllerNode,
+    submit: Callable[[], RunRecord],
+    backend: Backend,
+    cancellation: Cancellation,
+) -> RunRecord:
+    """Submits the run once its controller node stands. If that fails, neither is left."""
+    record = None
+    node.make_room()
+    with cancellation() as cancel:
+        try:
+            built = node.build(cancel)
+            if not cancel.is_set():
+                record = submit()
+            if record and not cancel.is_set():
+                node.hand_over(built, record)
+            if record is None or cancel.is_set():
+                raise Cancelled("cancelled")
+        except Exception:
+            _take_back(node, record, backend)
+            raise
+    log.info("The controller runs on %s, so this machine may be shut.", built.nodes[0].id)
+    log.info("When the run is over, fetch its outputs with: gpufleet attach %s", record.name)
+    return record
+
+
+def _take_back(node: NewControllerNode, record: RunRecord | None, backend: Backend) -> None:
+    """Only warns, so as not to hide the error that led here."""
+    try:
+        if record:
+            record.request_cancel()
+        node.give_up(record)
+        if record:
+            cancel_run(backend, record, lambda rank, lines: None)
+    except GpufleetError as error:
+        log.warning("%s\nSomething may still bill; see `gpufleet status`.", error)
+
+
+def detach(backend: Backend, record: RunRecord, output: Path | None) -> None:
+    """Leaves the run to a controller in the background, once that has taken hold."""
+    run = replay(record.journal.events)
+    controller_log = home() / "controllers" / f"{run.submitted.run_id}.log"
+    controller_log.parent.mkdir(parents=True, exist_ok=True)
+    with noting_what_bills(record), controller_log.open("ab") as sink:
+        if is_controlled(run) or lock.is_held(record):
+            return
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "gpufleet", "attach", run.submitted.run_id]
+            + (["--output", str(output)] if output else []),
+            env=backend.environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=sink,
+            stderr=sink,
+            start_new_session=True,
+        )
+        while not is_controlled(run) and child.poll() is None:
+            time.sleep(0.05)
+        record.journal.catch_up()
+        if child.returncode is not None and not replay(record.journal.events).finished:
+            raise GpufleetError(f"the controller did not start; see {controller_log}")
+    log.info("The controller runs in the background, and writes to %s", controller_log)
+
+
+@contextmanager
+def noting_what_bills(record: RunRecord) -> Iterator[None]:
+    """Adds a note to any exception that leaves the run unfinished."""
+    try:
+        yield
+    except BaseException as error:
+        if not (run := replay(record.journal.events)).finished:
+            error.add_note(_still_billing(run))
+        raise
+
+
+def _still_billing(run: RunState) -> str:
+    name = run.job.name
+    rate = run.bill.usd_per_hour and price(run.bill.usd_per_hour, run.simulated)
+    lines = [
+        f"{name} is unfinished"
+        + (f", and its fleet is still billing {rate} an hour." if rate else "."),
+        f"  To carry on:  gpufleet attach {name}",
+        f"  To end it:    gpufleet down {name}",
+    ]
+    if next_step(run) in (Step.SUPERVISE, Step.COLLECT):
+        lines.append("  Both take --output DIR. `down --discard-outputs` needs no node to answer.")
+    return "\n".join(lines)
