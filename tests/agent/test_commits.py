@@ -61,6 +61,7 @@ def test_a_step_that_only_one_node_commits_is_no_checkpoint(nodes):
 
 
 @slow
+@pytest.mark.core
 def test_the_job_neither_waits_for_a_store_that_is_down_nor_spoils_its_snapshots(nodes, tmp_path):
     script = """
         await outage
@@ -95,6 +96,7 @@ def test_the_job_neither_waits_for_a_store_that_is_down_nor_spoils_its_snapshots
 
 
 @slow
+@pytest.mark.core
 def test_a_zombie_is_stopped_by_its_next_commit(nodes):
     nodes.submit("gpufleet-commit 1; await go; gpufleet-commit 2; await never", nodes=1).start()
     nodes.wait_for("step 1 is saved")

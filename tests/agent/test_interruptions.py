@@ -33,6 +33,7 @@ def waiting(nodes, script=SAVES_ON_SIGTERM, count=2, **fields):
     nodes.wait_for(*(f"[{rank}] awaits never" for rank in range(count)))
 
 
+@pytest.mark.core
 def test_a_notice_reaches_every_process_of_every_node_and_waits_for_them_all(nodes):
     waiting(nodes)
 
@@ -68,6 +69,7 @@ def test_an_exit_before_the_notice_stands(nodes, code, reason):
     assert nodes.finish().reason == reason
 
 
+@pytest.mark.core
 def test_a_failure_that_a_lost_peer_causes_is_no_failure(nodes):
     nodes.submit("await crash; exit 1").start()
     nodes.wait_for("[0] awaits crash", "[1] awaits crash")
@@ -114,6 +116,7 @@ def test_a_request_comes_as_a_file_and_as_a_signal_to_those_who_handle_it(nodes)
     assert (nodes.finish().reason, nodes.steps()) == ("succeeded", [8])
 
 
+@pytest.mark.core
 def test_at_a_limit_the_nodes_make_a_last_checkpoint_by_themselves(nodes):
 
     waiting(nodes, stop_in=120 + 40, outputs=["results"], limits={"budget_usd": 9})

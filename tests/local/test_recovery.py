@@ -24,6 +24,7 @@ TWO = ONE | {"nodes": 2}
 RUN = ("run", "job.yaml", "--json", "--output", "got")
 
 
+@pytest.mark.core
 def test_a_run_goes_on_through_notices_losses_and_moves(workspace):
     counting_job(workspace, TWO, stops=[3, 7, 9, 11], end=14)
     run = workspace.start(*RUN)

@@ -68,7 +68,8 @@ def run(
         submission = Submission(job, output, clouds, force_setup=force_setup)
         quote, _ = api.prepare(submission, wish, catalog, wait or 0, in_the_cloud)
         _present(quote, ask=False)
-        return _report_plan(submission, quote.plan, json)
+        _report_plan(submission, quote.plan, json)
+        return
     with saying_what_bills():
         submitted = api.submit(
             job,

@@ -23,7 +23,6 @@ from gpufleet.market.appraisal import Survey
 from gpufleet.progress import log, price, show_progress
 from gpufleet.records.events import EndReason
 from gpufleet.records.runs import RunRecord
-from gpufleet.spec.terms import Market
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.lookup import current_backend
 
@@ -48,7 +47,7 @@ class Quote:
 @dataclass(frozen=True)
 class AttemptReport:
     zone: str
-    market: Market
+    market: str
     resumed_step: int | None
     end_reason: EndReason | None
 
@@ -226,7 +225,8 @@ def _make_way(earlier: RunHandle, show: ShowLines) -> None:
     ended = cancel(earlier, show=show)
     cost = price(ended.usd, ended.simulated)
     outputs = f" Outputs: {ended.output}" if ended.output and ended.state.job.outputs else ""
-    log.info("%s has ended as %s. Cost: %s.%s", ended.run_id, ended.status, cost, outputs)
+    how = "was cancelled" if ended.status == "cancelled" else f"had ended ({ended.status})"
+    log.info("%s %s. Cost: %s.%s", ended.name, how, cost, outputs)
 
 
 def _refuse_to_reattach(

@@ -1,0 +1,11 @@
+from click.testing import CliRunner
+
+from gpufleet.cli import app
+
+
+def test_the_help_lists_every_command_once_under_a_heading():
+    _, _, sections = CliRunner().invoke(app, ["--help"]).output.partition("Get started:\n")
+
+    listed = [line.split()[0] for line in sections.splitlines() if line.startswith("  ")]
+
+    assert sorted(listed) == sorted(name for name, each in app.commands.items() if not each.hidden)
