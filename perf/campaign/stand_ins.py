@@ -43,7 +43,8 @@ sys.path.append({repository!r})
 if sys.argv[1] == "supervise":
     from dataclasses import replace
     from perf.campaign import flaky_store
-    from gpufleet.agent import markers, supervisor
+    from gpufleet.agent import supervisor
+    from gpufleet.agent.checkpointing import markers
     from gpufleet.agent.ending import Ending
     flaky_store.install(flaky_store.Path({home!r}))
     supervisor.Ending = lambda work, *rest: Ending(replace(work, cloud="aws"), *rest)

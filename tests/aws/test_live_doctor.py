@@ -18,7 +18,6 @@ if sys.argv[1] == "convolution":
 raise OSError("no route to 10.1.2.3")
 """
 IMAGE = f"""
-{gpu_image.LIBRARY_PATH}
 printf '[global]\\nno-index = true\\nfind-links = /opt\\n' > /etc/pip.conf
 python3 - <<'END'
 import zipfile
@@ -51,7 +50,7 @@ def test_all_is_tried_and_a_broken_torch_is_reported(workspace, cloud):
     assert "stopped billing" in checks["spot self-termination"]["detail"]
     assert "after the node's launch" in checks["spot host keys"]["detail"]
     assert checks["GPU convolution"]["detail"] == (
-        "it crashed (Killed): loading from /opt/amazon/efa/lib for <path>"
+        f"it crashed (Killed): loading from {gpu_image.FOR_EFA} for <path>"
     )
     assert checks["GPU NCCL"]["detail"] == "OSError: no route to <address>"
     assert [row["market"] for row in cloud.ledger()] == ["on-demand"] * 2 + ["spot"] * 2

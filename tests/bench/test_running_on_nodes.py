@@ -32,7 +32,6 @@ FIGURE = {"pattern": r"figure (\d+)"}
 def test_scenarios_run_over_ssh_and_under_slurm(workspace, cloud):
     fleet = {"nodes": 2, "market": "spot", "regions": ["us-east-2"], "shared_storage": "scratch"}
     workspace.stack("train", clouds=["aws"], **fleet)
-    cloud.bake_into_images(gpu_image.LIBRARY_PATH)
     workspace.gpufleet("up", "--stack", "train", "--catalog", CATALOG, "--yes")
     ids = [node["id"] for node in workspace.inventory("train")["nodes"]]
     nodes = [cloud.node(id_) for id_ in ids]

@@ -77,7 +77,6 @@ def test_everyday_work_on_a_private_fleet(workspace, cloud, tmp_path):  # noqa: 
     fleet["aws"] = {"s3_write": "s3://kept"}
     workspace.stack("train", **fleet, shared_storage="scratch", idle_timeout="1h")
     workspace.write(workspace.home / "catalog/aws/vms.csv", (CATALOG / "aws/vms.csv").read_text())
-    cloud.bake_into_images(gpu_image.LIBRARY_PATH)
     inventory = workspace.json("up", "--stack", "train", "--yes")["inventory"]
     node = cloud.node(inventory["nodes"][0]["id"])
     check_exec_and_cp(workspace, "train", [0])

@@ -1,9 +1,4 @@
-"""The library path of a GPU image, which sets it in the profile and in `.bashrc` too."""
+"""The library path that a test node's profile and `.bashrc` set, as a GPU image's do."""
 
-FOR_EFA = "/opt/amazon/efa/lib"
-WITH_THE_TOOLKIT = f"/usr/local/cuda/lib64:{FOR_EFA}"
-LIBRARY_PATH = f"""
-line='export LD_LIBRARY_PATH={WITH_THE_TOOLKIT}'
-echo "$line" > /etc/profile.d/gpu-image.sh
-sed -i "1i $line" /home/*/.bashrc
-"""
+FOR_EFA = "/opt/amazon/efa/lib:/opt/amazon/ofi-nccl/lib"
+WITH_THE_TOOLKIT = f"{FOR_EFA}:/usr/local/cuda-12.9/lib:/usr/local/cuda/lib64"

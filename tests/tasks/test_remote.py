@@ -70,7 +70,6 @@ def test_a_node_outlasts_a_dropped_connection_and_a_stop_but_not_its_block(tmp_p
     if reason := gcp.unavailable_reason():
         pytest.skip(reason)
     with gcp.GcpTestCloud(tmp_path) as google:
-        google.bake_into_images(gpu_image.LIBRARY_PATH)
         user = Workspace(tmp_path, google)
         try:
             said = user.run("python", "-c", ON_GCP, CATALOG, gpu_image.FOR_EFA, code=7).stderr
