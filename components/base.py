@@ -6,6 +6,7 @@ from typing import Any
 
 import pulumi
 
+from gpufleet.clouds import cloud_names
 from gpufleet.clouds.base import BACKEND_TAG, OWNER_TAG, PROJECT_TAG, STACK_TAG
 from gpufleet.clouds.first_boot import Expiry
 from gpufleet.spec.fleet import Fleet
@@ -15,7 +16,7 @@ from gpufleet.spec.placement import Placement
 # What a preview needs to price a fleet that no stack file describes.
 _PRICED = {
     *("nodes", "disk_gib", "private", "shared_storage", "expected_shared_gib"),
-    *("aws", "gcp", "pool"),
+    *cloud_names(),
 }
 
 

@@ -1,9 +1,11 @@
 """The Pulumi program of a default bucket's stack."""
 
 import json
+from pkgutil import resolve_name
 
 import pulumi
 
+from gpufleet.clouds import provider_of
 from gpufleet.clouds.base import BACKEND_TAG, PROJECT_TAG, STACK_TAG
 from gpufleet.spec.bucket import DefaultBucket
 
@@ -16,25 +18,7 @@ def main() -> None:
         STACK_TAG: pulumi.get_stack(),
         BACKEND_TAG: bucket.backend_id,
     }
-    declare = _on_aws if bucket.cloud == "aws" else _on_gcp
+    buckets = provider_of(bucket.cloud).buckets
+    assert buckets
+    declare = resolve_name(buckets.declare)
     pulumi.export("url", declare(bucket, tags, config.require_bool("adopt")))
-
-
-def _on_aws(bucket: DefaultBucket, tags: dict[str, str], adopt: bool) -> pulumi.Output[str]:
-    from pulumi_aws import Provider
-
-    from gpufleet.components.aws.bucket import Bucket, BucketArgs
-
-    provider = Provider(bucket.region, region=bucket.region, allowed_account_ids=[bucket.account])
-    args = BucketArgs(bucket.name, tags, adopt)
-    return Bucket(bucket.region, args, pulumi.ResourceOptions(providers=[provider])).url
-
-
-def _on_gcp(bucket: DefaultBucket, tags: dict[str, str], adopt: bool) -> pulumi.Output[str]:
-    from pulumi_gcp import Provider
-
-    from gpufleet.components.gcp.bucket import Bucket, BucketArgs
-
-    provider = Provider(bucket.region, project=bucket.account, region=bucket.region)
-    args = BucketArgs(bucket.name, bucket.account, bucket.region, tags, adopt)
-    return Bucket(bucket.region, args, pulumi.ResourceOptions(providers=[provider])).url

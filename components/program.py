@@ -1,11 +1,13 @@
 """The Pulumi program: a pure function of the stack's configuration."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TypeVar
 
 import pulumi
 from pydantic import BaseModel, ValidationError
 
+from gpufleet.clouds import provider_of
 from gpufleet.clouds.base import FAILOVER_HINT
 from gpufleet.clouds.sdks import require_sdks
 from gpufleet.components.base import FleetComponent
@@ -28,7 +30,7 @@ def main() -> None:
         raise pulumi.RunError(str(error)) from None
     pulumi.export("inventory", component.inventory)
     # Said beforehand, because Pulumi ends a program without a word when a resource fails.
-    if component.placement.cloud != "local" and not pulumi.runtime.is_dry_run():
+    if not provider_of(component.placement.cloud).simulated and not pulumi.runtime.is_dry_run():
         pulumi.log.info(f"{FAILOVER_HINT}: gpufleet up --stack {pulumi.get_stack()}")
 
 
@@ -52,21 +54,8 @@ def fleet_from_config() -> FleetComponent:
 def build(fleet: Fleet, placement: Placement) -> FleetComponent:
     """Named by region, so that a move between regions is a clean create and delete."""
     require_sdks([placement.cloud])
-    if placement.cloud == "local":
-        from gpufleet.components.local.fleet import LocalFleet
-
-        return LocalFleet(placement.region, fleet, placement)
-    if placement.cloud == "aws":
-        from gpufleet.components.aws import AwsFleet
-
-        return AwsFleet(placement.region, fleet, placement)
-    if placement.cloud == "gcp":
-        from gpufleet.components.gcp import GcpFleet
-
-        return GcpFleet(placement.region, fleet, placement)
-    from gpufleet.components.pool.fleet import PoolFleet
-
-    return PoolFleet(placement.region, fleet, placement)
+    component: type[FleetComponent] = resolve_name(provider_of(placement.cloud).component)
+    return component(placement.region, fleet, placement, None)
 
 
 def _configured(key: str, model: type[_Model]) -> _Model | None:

@@ -8,8 +8,9 @@ from pyinfra.api import StringCommand, operation
 from pyinfra.api.exceptions import DeployError
 
 from gpufleet.agent.layout import SELF_DELETION
+from gpufleet.clouds import adapter_with, provider_of
+from gpufleet.clouds.base import GrantsSelfDeletion
 from gpufleet.clouds.first_boot import BUSY_FILE, Expiry
-from gpufleet.clouds.gcp.self_deletion import script
 from gpufleet.playbooks.text_files import text_file
 from gpufleet.spec.inventory import Inventory
 
@@ -19,8 +20,8 @@ def wanted(inventory: Inventory, stop_at: object) -> Expiry:
     if stop_at is not None and not re.fullmatch(r"[0-9]{1,12}", str(stop_at)):
         raise DeployError(f'gpufleet_stop_at is "{stop_at}"; use whole epoch seconds, or 0')
     return Expiry(
-        # GCP counts a lifetime itself and deletes the machine, where a poweroff would leave a disk.
-        None if inventory.cloud == "gcp" else inventory.max_lifetime_seconds,
+        # Such a cloud deletes the machine, where a poweroff would leave a disk.
+        None if provider_of(inventory.cloud).enforces_lifetime else inventory.max_lifetime_seconds,
         inventory.stop_at if stop_at is None else int(str(stop_at)),
         inventory.idle_timeout_seconds,
     )
@@ -36,6 +37,7 @@ def limits(expiry: Expiry) -> Generator[str]:
 
 
 @operation()
-def self_deletion(machine_id: str) -> Generator[str]:
+def self_deletion(cloud: str, machine_id: str) -> Generator[str]:
     """Installs the program with which a job's node takes its disk with it."""
-    yield from text_file._inner(SELF_DELETION, script(machine_id), mode="755")
+    script = adapter_with(GrantsSelfDeletion, cloud).self_deletion_script(machine_id)
+    yield from text_file._inner(SELF_DELETION, script, mode="755")

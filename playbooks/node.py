@@ -7,6 +7,7 @@ from functools import cache
 from pyinfra import host
 from pyinfra.api import deploy
 
+from gpufleet.clouds import provider_of
 from gpufleet.market.hardware import is_nvidia
 from gpufleet.playbooks import disks, expiry, logins, software
 from gpufleet.playbooks.text_files import text_file
@@ -25,8 +26,8 @@ def prepare_node() -> None:
     nvidia = bool(inventory.gpu and is_nvidia(inventory.gpu))
     if inventory.gpu and nvidia:
         software.gpus(name="Check the GPUs", expected=math.ceil(inventory.gpu.number))
-    if inventory.cloud == "pool":
-        # Not ours to change: nothing is written outside the node's own folder.
+    if provider_of(inventory.cloud).node != "vm":
+        # It may lack sudo and systemd, or not be ours to change: only its home is written to.
         software.required(name="Check for tmux and Python", names=("tmux", "python3", "bash"))
         software.agent(name="Install the agent")
         return
@@ -35,7 +36,9 @@ def prepare_node() -> None:
     expiry.limits(name="Set when the node ends itself", expiry=limits, _sudo=True)
     if host.data.get("gpufleet_deletes_itself"):
         own_id = inventory.nodes[host.data.gpufleet_rank].id
-        expiry.self_deletion(name="Let the node delete itself", machine_id=own_id, _sudo=True)
+        expiry.self_deletion(
+            name="Let the node delete itself", cloud=inventory.cloud, machine_id=own_id, _sudo=True
+        )
     software.programs(name="Install tmux and Python", packages=_packages(inventory), _sudo=True)
     if host.data.get("gpufleet_containers"):
         software.container_runtime(name="Install Docker", nvidia=nvidia, _sudo=True)

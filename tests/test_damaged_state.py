@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from gpufleet.clouds.base import CloudAdapter, Tagged
+from gpufleet.clouds.aws.adapter import AwsAdapter
+from gpufleet.clouds.base import Tagged
 from gpufleet.fleet.garbage import Sweep, _sort_out
 from gpufleet.fleet.ownership import tags_of
 from gpufleet.stack.backend import Backend
@@ -151,7 +152,7 @@ def test_a_state_in_a_form_that_pulumi_cannot_read_is_not_absent(stack, files, e
     with pytest.raises(StateLost, match=rf"train\.json\.{ending}"):
         stack.state()
     found, live = Sweep(), Tagged("local", "sim-east", "machine", machine, tags_of(stack))
-    _sort_out([live], stack.backend, CloudAdapter(), found)
+    _sort_out([live], stack.backend, AwsAdapter(), found)
     assert (found.orphans, found.spared) == ([], [(live, "the state of train cannot be read")])
 
 

@@ -11,6 +11,7 @@ from gpufleet.agent import layout
 from gpufleet.agent.clusters.standing import FOLDER as ENGINES
 from gpufleet.benchmarks.install.wants import Wants
 from gpufleet.benchmarks.sites import ConnectedPlace
+from gpufleet.clouds import provider_of
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.deploy import deploy, refuse_an_engine_that_cannot_work
 from gpufleet.home import home
@@ -18,7 +19,6 @@ from gpufleet.parallel import each
 from gpufleet.playbooks import quick_pyinfra
 from gpufleet.progress import step
 from gpufleet.remote.connection import last_line
-from gpufleet.spec.terms import RENTED
 from gpufleet.stack.process import follow
 
 _PLAYBOOK = Path(__file__).with_name("playbook.py")
@@ -29,7 +29,7 @@ class InstallFailed(GpufleetError):
 
 
 def is_rented(site: ConnectedPlace) -> bool:
-    return bool(site.place.inventory and site.place.inventory.cloud in RENTED)
+    return bool(site.place.inventory and provider_of(site.place.inventory.cloud).node == "vm")
 
 
 def prepare(site: ConnectedPlace, cancel: threading.Event) -> None:

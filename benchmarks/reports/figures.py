@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpufleet.benchmarks.reports.grades import entry_grades, overall_grade
 from gpufleet.benchmarks.results import IterationResult, Results
+from gpufleet.clouds import provider_of
 from gpufleet.progress import dollars
 
 
@@ -69,7 +70,7 @@ def usd_of(results: Results) -> float | None:
 def cost_text(results: Results) -> str:
     if not results.rental or (usd := usd_of(results)) is None:
         return "unknown"
-    return dollars(usd) + (" (simulated)" if results.rental.cloud == "local" else "")
+    return dollars(usd) + (" (simulated)" if provider_of(results.rental.cloud).simulated else "")
 
 
 def grade_text(results: Results) -> str:

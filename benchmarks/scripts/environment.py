@@ -9,6 +9,7 @@ from gpufleet.benchmarks.place import PYTHON_FOLDER, Place, shell_path
 from gpufleet.benchmarks.plan import Part
 from gpufleet.engines import network
 from gpufleet.engines.command import RankPlace
+from gpufleet.spec.terms import DEFAULT_CLOUD
 
 _REFERENCE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
 
@@ -28,7 +29,7 @@ def surroundings(place: Place, part: Part, install_path: str, peer_address: str)
     lines = ["export PYTHONUNBUFFERED=1"]
     if place.inventory or place.scheduler == "standalone":
         fleet = place.inventory
-        cloud, machine = (fleet.cloud, fleet.machine) if fleet else ("local", "")
+        cloud, machine = (fleet.cloud, fleet.machine) if fleet else (DEFAULT_CLOUD, "")
         among = RankPlace(0, part.setting.nodes, peer_address, 0, 0, cloud, machine, "", 0)
         lines += [*exports(network.variables(among)), *network.statements(among)]
     if place.shared_path:

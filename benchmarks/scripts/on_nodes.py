@@ -10,7 +10,7 @@ from gpufleet.benchmarks.place import Place, shell_path
 from gpufleet.benchmarks.plan import Part
 from gpufleet.benchmarks.scripts import containers
 from gpufleet.benchmarks.scripts.environment import as_script, exports, surroundings
-from gpufleet.spec.terms import RENTED
+from gpufleet.clouds import provider_of
 
 _RUN, _MPIRUN = "run.sh", "mpirun.sh"
 
@@ -67,7 +67,9 @@ def _mpirun(
     """Each node's ranks run that node's own script, in its own folder."""
     ranks = part.command.ranks_per_node or place.gpus_per_node or 1
     interfaces = {}
-    if place.is_this_machine or (place.inventory and place.inventory.cloud in RENTED):
+    if place.is_this_machine or (
+        place.inventory and provider_of(place.inventory.cloud).node == "vm"
+    ):
         settings = mpi.parameters("", addresses).items()
         interfaces = {f"OMPI_MCA_{k}": v for k, v in settings if k.endswith("_if_include")}
     groups = []

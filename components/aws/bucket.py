@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import pulumi
 from pulumi import Output, ResourceOptions
-from pulumi_aws import s3
+from pulumi_aws import Provider, s3
+
+from gpufleet.spec.bucket import DefaultBucket
 
 _SETTINGS = [
     "forceDestroy",
@@ -55,3 +57,9 @@ class Bucket(pulumi.ComponentResource):
         )
         self.url = Output.concat("s3://", bucket.id)
         self.register_outputs({"url": self.url})
+
+
+def declare_default(bucket: DefaultBucket, tags: dict[str, str], adopt: bool) -> pulumi.Output[str]:
+    provider = Provider(bucket.region, region=bucket.region, allowed_account_ids=[bucket.account])
+    args = BucketArgs(bucket.name, tags, adopt)
+    return Bucket(bucket.region, args, pulumi.ResourceOptions(providers=[provider])).url

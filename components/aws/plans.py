@@ -5,9 +5,9 @@ import re
 from ipaddress import IPv4Network
 from typing import NamedTuple
 
+from gpufleet.clouds.aws.hardware import SINGLE_INTERFACE_CARDS
 from gpufleet.clouds.aws.machines import efa_of
 from gpufleet.errors import BadInput
-from gpufleet.market.hardware import AWS_SINGLE_INTERFACE_CARDS
 
 VPC_CIDR = "10.80.0.0/16"
 _ZONES_PER_REGION = 16
@@ -37,7 +37,7 @@ def efa_interfaces(machine: str) -> list[Interface]:
         return []
     if efa.interfaces == 1:
         return [Interface(0, 0, "efa")]
-    single = AWS_SINGLE_INTERFACE_CARDS.get(machine, ())
+    single = SINGLE_INTERFACE_CARDS.get(machine, ())
     cards = range(efa.network_cards - efa.interfaces, efa.network_cards)  # some lack it on card 0
     only_efa = [Interface(card, 0 if card in single else 1, "efa-only") for card in cards]
     if 0 in single:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import pulumi
 from pulumi import Output, ResourceOptions
-from pulumi_gcp import storage
+from pulumi_gcp import Provider, storage
 
 from gpufleet.clouds.gcp.labels import as_labels
+from gpufleet.spec.bucket import DefaultBucket
 
 _SETTINGS = [
     "effectiveLabels",
@@ -55,3 +56,9 @@ class Bucket(pulumi.ComponentResource):
         )
         self.url = Output.concat("gs://", bucket.name)
         self.register_outputs({"url": self.url})
+
+
+def declare_default(bucket: DefaultBucket, tags: dict[str, str], adopt: bool) -> pulumi.Output[str]:
+    provider = Provider(bucket.region, project=bucket.account, region=bucket.region)
+    args = BucketArgs(bucket.name, bucket.account, bucket.region, tags, adopt)
+    return Bucket(bucket.region, args, pulumi.ResourceOptions(providers=[provider])).url

@@ -9,6 +9,7 @@ from pulumi import Input, Output, ResourceOptions
 
 from gpufleet.clouds.first_boot import startup_script
 from gpufleet.clouds.gcp.credentials import PROJECT_REMEDY
+from gpufleet.clouds.gcp.hardware import SPOT_OR_RESERVED
 from gpufleet.clouds.gcp.machines import IMAGE_FAMILIES, image_family
 from gpufleet.components.base import FleetComponent, lifetime_seconds
 from gpufleet.components.gcp import plans
@@ -21,7 +22,6 @@ from gpufleet.components.gcp.nodes import Nodes, NodesArgs
 from gpufleet.components.gcp.storage import SharedStorage, SharedStorageArgs
 from gpufleet.components.kept_files import refuse_to_abandon_kept_files
 from gpufleet.errors import BadInput
-from gpufleet.market.hardware import GCP_SPOT_OR_RESERVED
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.placement import Placement
 
@@ -116,7 +116,7 @@ class GcpFleet(FleetComponent):
         )
         args = NodesArgs(self._cloud_name, fleet.nodes, node, other_zones=place.zones)
         if reserved := fleet.reservation_for("gcp", place.zone, place.machine, place.market):
-            bound = reserved.future or place.machine in GCP_SPOT_OR_RESERVED
+            bound = reserved.future or place.machine in SPOT_OR_RESERVED
             node = replace(node, reservation_bound=bound)
             args = replace(
                 args, node=node, reservation=reserved.id, placement_policy=reserved.placement_policy

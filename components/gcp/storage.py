@@ -8,9 +8,9 @@ from pulumi import Input, Output, ResourceOptions
 from pulumi_gcp import compute, filestore
 
 from gpufleet.clouds.gcp.labels import as_description, as_labels
+from gpufleet.clouds.gcp.options import MIN_FILESTORE_GIB
 from gpufleet.components.gcp import plans
 from gpufleet.components.gcp.options import described
-from gpufleet.spec.gcp import MIN_FILESTORE_GIB
 
 _SHARE = "shared"
 

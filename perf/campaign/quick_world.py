@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpufleet.agent import layout
-from gpufleet.clouds.local import NODE_VARIABLE
+from gpufleet.clouds.base import NODE_VARIABLE
 from gpufleet.spec.inventory import Node
 from perf.campaign import flaky_store, stand_ins
 from perf.campaign.stand_in_cloud import USD_PER_HOUR, Machine, machines

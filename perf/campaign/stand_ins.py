@@ -12,6 +12,7 @@ from unittest.mock import patch
 from gpufleet import cli
 from gpufleet.agent import layout
 from gpufleet.clouds.local import LocalAdapter
+from gpufleet.clouds.local.provider import Local
 from gpufleet.files import atomic_writer
 from gpufleet.fleet.launch_options import LaunchOptions
 from gpufleet.home import home
@@ -47,7 +48,7 @@ if sys.argv[1] == "supervise":
     from gpufleet.agent.checkpointing import markers
     from gpufleet.agent.ending import Ending
     flaky_store.install(flaky_store.Path({home!r}))
-    supervisor.Ending = lambda work, *rest: Ending(replace(work, cloud="aws"), *rest)
+    supervisor.Ending = lambda work, *rest: Ending(replace(work, node_kind="vm"), *rest)
     markers._GLANCE_SECONDS = 0.1
 if {bugs!r}:
     from perf.campaign.bugs import plant
@@ -151,6 +152,10 @@ def _install(machine: Machine) -> None:
     python.chmod(0o755)
 
 
+class _EndsItself(Local):
+    poweroff = "ends the bill"
+
+
 def _only_if_reachable(spawn: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(connection: LocalConnection, *arguments: Any) -> Any:
         machine = Machine(connection._folder)
@@ -174,7 +179,7 @@ def main(bugs: Sequence[str]) -> None:
         patch("gpufleet.control.steps.deploy", deploy),
         patch("gpufleet.control.steps.start_machines_of", start_machines_of),
         patch("gpufleet.control.steps.tear_down", tear_down),
-        patch("gpufleet.control.attempt.assignments.RENTED", ["local"]),  # so nodes end themselves
+        patch("gpufleet.control.attempt.assignments.provider_of", lambda _: _EndsItself("local")),
         patch.multiple(
             LocalAdapter,
             machine_states=lambda _, region, ids: {id_: Machine(id_).state for id_ in ids},

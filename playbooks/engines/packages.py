@@ -5,10 +5,10 @@ from collections.abc import Generator, Mapping, Sequence
 from pyinfra.api import operation
 
 from gpufleet.agent.clusters.engine import node_name
+from gpufleet.clouds import provider_of
 from gpufleet.playbooks import software
 from gpufleet.playbooks.text_files import replace_lines
 from gpufleet.spec.inventory import Inventory, Node
-from gpufleet.spec.terms import RENTED
 
 # Ray is not here: it must come from the very Python that will use it.
 _PACKAGES = {
@@ -28,7 +28,7 @@ _OURS = "# gpufleet"
 
 
 def install(engine: str, inventory: Inventory) -> None:
-    if inventory.cloud not in RENTED:
+    if provider_of(inventory.cloud).node != "vm":
         software.required(name=f"Check for {engine}", names=tuple(_PACKAGES[engine]))
         return
     without_services(name=f"Install {engine}", packages=_PACKAGES[engine], _sudo=True)

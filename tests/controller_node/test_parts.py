@@ -10,12 +10,13 @@ import pytest
 
 from gpufleet.clouds import CloudError
 from gpufleet.clouds.aws import permissions
+from gpufleet.clouds.gcp.controller_node import beyond_the_project, without_grants_on
 from gpufleet.control.controller_node import lock, outputs, terms
 from gpufleet.control.controller_node.controller_log import ControllerLogReader, ControllerLogWriter
-from gpufleet.control.controller_node.gcp_project import beyond_the_project, without_grants_on
 from gpufleet.control.controller_node.watchdog import see_through
 from gpufleet.control.state import replay
 from gpufleet.errors import GpufleetError
+from gpufleet.fleet.buckets import granted_for
 from gpufleet.records.events import Collected
 from gpufleet.records.runs import RunRecord
 from gpufleet.spec.fleet import Fleet
@@ -111,7 +112,10 @@ def test_a_controller_node_on_gcp_is_in_its_fleets_project_but_not_its_network(w
 def test_a_private_image_of_another_project_is_refused(workspace, owner, refused):
     image = {"image": f"projects/{owner}/global/images/family/trainer"}
     job = job_with(workspace, fleet=GCP | {"gcp": image})
-    assert len(list(beyond_the_project(job, "lab-project", lambda name: True))) == refused
+    assert (
+        len(list(beyond_the_project(granted_for(job, job.fleet), "lab-project", lambda name: True)))
+        == refused
+    )
 
 
 def test_a_controller_node_is_granted_only_the_buckets_that_its_role_does_not_reach(workspace):

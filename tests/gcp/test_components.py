@@ -8,10 +8,10 @@ from pulumi.runtime.stack import wait_for_rpcs
 from pydantic import ValidationError
 
 from gpufleet.clouds.base import BACKEND_TAG, PROJECT_TAG, STACK_TAG
+from gpufleet.clouds.gcp.options import GcpOptions
 from gpufleet.components.gcp import GcpFleet, plans
 from gpufleet.errors import BadInput
 from gpufleet.spec.fleet import Fleet
-from gpufleet.spec.gcp import GcpOptions
 from gpufleet.spec.inventory import Inventory
 from gpufleet.spec.placement import Placement
 from tests.gcp.support import KEY, OTHER_KEY, TAGS

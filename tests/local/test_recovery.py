@@ -133,7 +133,7 @@ def test_a_stack_is_mended_for_its_job_until_the_attempts_are_used_up(workspace)
 
 
 def test_a_stacks_node_is_replaced_from_the_runs_own_catalog(workspace):
-    usual = (REPOSITORY / "src/gpufleet/market/local_cloud.csv").read_text()
+    usual = (REPOSITORY / "src/gpufleet/clouds/local/vms.csv").read_text()
     mine = workspace.write("../prices/local/vms.csv", usual.replace("sim.", "own.")).parents[1]
     workspace.stack("train", **ONE)
     workspace.gpufleet("up", "--stack", "train", "--catalog", mine)

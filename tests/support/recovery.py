@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from gpufleet.clouds.local import NODE_VARIABLE
+from gpufleet.clouds.base import NODE_VARIABLE
 
 
 def counting_job(workspace, fleet, stops, end, **fields):

@@ -10,11 +10,11 @@ import pytest
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from gpufleet.clouds.aws import machines, permissions, store_policy
+from gpufleet.clouds.aws.hardware import is_arm
 from gpufleet.components.aws import AwsFleet, plans
 from gpufleet.components.local.provider import FolderProvider
 from gpufleet.components.pool.provider import LeaseProvider
 from gpufleet.errors import BadInput
-from gpufleet.market.hardware import aws_is_arm
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.placement import Placement
 
@@ -181,7 +181,7 @@ def test_machine_facts_agree_with_ec2s_own_descriptions():
             "cluster" in described["PlacementGroupInfo"]["SupportedStrategies"]
         ), name
         if not name.startswith("mac"):
-            assert aws_is_arm(name) == (
+            assert is_arm(name) == (
                 "arm64" in described["ProcessorInfo"]["SupportedArchitectures"]
             ), name
 

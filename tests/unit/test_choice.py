@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpufleet.clouds.pool.offers import pool_offers
 from gpufleet.errors import BadInput
 from gpufleet.fleet.choice import choose
 from gpufleet.fleet.standing import Standing
@@ -14,7 +15,6 @@ from gpufleet.fleet.survey import current_rates
 from gpufleet.home import home
 from gpufleet.market.appraisal import NoPlace, Survey
 from gpufleet.market.catalog import Catalog
-from gpufleet.market.pool import pool_offers
 from gpufleet.market.ranking import NoMatch
 from gpufleet.market.signals import Quota, Refusal, Scope, Signal, Signals
 from gpufleet.market.sources import load_catalog

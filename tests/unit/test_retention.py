@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpufleet.clouds.base import SHARED_FILES, CloudAdapter, Tagged
+from gpufleet.clouds.aws.adapter import AwsAdapter
+from gpufleet.clouds.base import SHARED_FILES, Tagged
 from gpufleet.fleet import repair
 from gpufleet.fleet.ownership import tags_of
 from gpufleet.records.identity import backend_id
@@ -49,7 +50,7 @@ def test_a_killed_update_costs_no_files_that_it_did_not_ask_for(
     part[2]["inputs"]["aim"]["backend_id"] = backend_id(stack.backend.records)
     state = parse_state({"deployment": {"resources": part[:3]}})
 
-    class Account(CloudAdapter):
+    class Listing(AwsAdapter):
         def tagged(self, region):
             kinds = {"fs": SHARED_FILES, "vpc": "network"} if region != "global" else {}
             return [Tagged("aws", region, kind, id_, tags_of(stack)) for id_, kind in kinds.items()]
@@ -57,7 +58,7 @@ def test_a_killed_update_costs_no_files_that_it_did_not_ask_for(
         def delete(self, resources):
             deleted.extend(resource.id for resource in resources)
 
-    monkeypatch.setattr(repair, "adapter_for", lambda *_: Account())
+    monkeypatch.setattr(repair, "adapter_with", lambda *_: Listing())
     state = replace(state, was_making_files=was_making_files)
     repair._delete_all_but(frozenset(), stack, state, state.fleets[0])
 

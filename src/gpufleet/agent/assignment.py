@@ -36,7 +36,9 @@ class Assignment:
     job_name: str
     rank: int
     nodes: int
-    cloud: str
+    node_kind: str
+    metadata_service: str | None
+    """These two are the provider's traits `node` and `metadata_service`."""
     spot: bool
     shared: str | None
 
@@ -109,7 +111,7 @@ class Assignment:
         """
         if self.number > 1 or self.steward_folder:
             return 1800
-        return GRANT_SECONDS if self.cloud in ("aws", "gcp") else 0
+        return GRANT_SECONDS if self.metadata_service else 0
 
     @property
     def attempt(self) -> AttemptFolder:

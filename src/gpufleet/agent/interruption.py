@@ -132,7 +132,7 @@ class Interruptions:
 
     def watch_the_cloud(self) -> None:
         url = os.environ.get("GPUFLEET_METADATA_URL")
-        for notice in watch_notices(self._work.cloud, url, threading.Event()):
+        for notice in watch_notices(self._work.metadata_service, url, threading.Event()):
             if notice.kind == "rebalance":
                 self.checkpoint_wanted.set()
             else:

@@ -22,12 +22,11 @@ class Notice(NamedTuple):
     """None when there is no deadline, or no telling how much of it has passed."""
 
 
-def watch_notices(cloud: str, url: str | None, stop: threading.Event) -> Iterator[Notice]:
-    """Each distinct notice once, until `stop` is set. Only AWS and GCP give any."""
-    if cloud not in ("aws", "gcp"):
+def watch_notices(service: str | None, url: str | None, stop: threading.Event) -> Iterator[Notice]:
+    """Yields each distinct notice once, until `stop` is set. Without a service there are none."""
+    if service not in _SOURCES:
         return
-    service = Metadata(url)
-    source = _Aws(service) if cloud == "aws" else _Gcp(service)
+    source = _SOURCES[service](Metadata(url))
     heard = set()
     while not stop.is_set():
         next_round = time.monotonic() + _POLL_SECONDS
@@ -98,3 +97,6 @@ class _Gcp:
             since = self._last_calm.get(name)
             left = None if since is None else max(0.0, lead_seconds - (now - since))
             yield name, Notice("preemption", left)
+
+
+_SOURCES: dict[str | None, type[_Aws | _Gcp]] = {"aws": _Aws, "gcp": _Gcp}

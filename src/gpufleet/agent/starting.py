@@ -31,7 +31,7 @@ def start(work: Assignment, code: IO[bytes], received_at: float) -> None:
         workers.admit(work)
     else:
         workspace.receive_code(work.job, code, work.written_paths)
-    node = node_environment(login=work.cloud != "local")
+    node = node_environment(login=work.node_kind != "folder")
     ours = interface.install(work)
     if work.image:  # the job's own variables are added in the container
         environment = node | {"PYTHONUNBUFFERED": "1"} | ours

@@ -132,7 +132,7 @@ class _Supervisor:
         calls = self._saving.calls() if self._saving else {"commit": _refuse_to_commit}
         address = serve(
             {**calls, "interrupt": self._interruptions.interrupt, "spent": self._traffic.hear},
-            to_other_machines=work.nodes > 1 and work.cloud != "local",
+            to_other_machines=work.nodes > 1 and work.node_kind != "folder",
         )
         work.attempt.address.touch(0o600)
         work.attempt.address.write_text(f"{address.port} {address.token}\n")

@@ -6,9 +6,9 @@ import sys
 from typing import TYPE_CHECKING
 
 from gpufleet.cli.output import price
+from gpufleet.clouds import rented
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.progress import counted, dollars, duration, log
-from gpufleet.spec.terms import RENTED
 
 if TYPE_CHECKING:
     from gpufleet.fleet.launch_options import Proposal
@@ -34,7 +34,7 @@ def agree_to_launch(
         log.info(
             "The shared files are scratch: they are lost when the fleet ends or changes region."
         )
-    if set(RENTED).isdisjoint(fleet.clouds):
+    if set(rented()).isdisjoint(fleet.clouds):
         return
     highest = proposal.highest_usd_per_hour if proposal else fleet.max_usd_per_hour
     if proposal is None or proposal.highest_usd_per_hour > proposal.offer.usd_per_hour:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import click
 
 from gpufleet.cli.output import job_lines_to_stderr, print_json
+from gpufleet.clouds import adapter_with
+from gpufleet.clouds.base import GrantsControl
 
 if TYPE_CHECKING:
     from gpufleet.records.runs import RunRecord
@@ -34,9 +36,8 @@ def identify() -> None:
 @click.argument("cloud")
 @click.argument("project", required=False)
 def ready(cloud: Cloud, project: str | None) -> None:
-    from gpufleet.clouds import adapter_for
 
-    print_json(adapter_for(cloud, project).control_is_in_force())
+    print_json(adapter_with(GrantsControl, cloud, project).control_is_in_force())
 
 
 @controller_node.command()

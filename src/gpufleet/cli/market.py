@@ -7,13 +7,13 @@ import click
 
 from gpufleet.cli import options
 from gpufleet.cli.output import OFFER_HEADINGS, offer_cells, print_json, table
+from gpufleet.clouds import provider_of, rented
 from gpufleet.market.need import Need
 from gpufleet.market.ranking import MIN_SAVING, price_doubts, rank
 from gpufleet.market.sources import load_catalog
 from gpufleet.progress import log
 from gpufleet.spec.terms import (
     MARKET_CHOICES,
-    RENTED,
     Cloud,
     Gpu,
     MarketChoice,
@@ -77,12 +77,12 @@ def offers(
     json: bool,
 ) -> None:
     """List the nodes that fit, cheapest first."""
-    clouds = clouds or RENTED
+    clouds = clouds or rented()
     need = Need(
         clouds, gpus, market, regions or ("*",), cpus, memory_gib, gpu_memory_gib, max_usd_per_hour
     )
     ranked = rank(load_catalog(clouds, catalog, gpus_only=bool(gpus)), need)
-    if clouds != ("local",):
+    if not all(provider_of(cloud).simulated for cloud in clouds):
         log.info("These are list prices; capacity was not checked.")
     for doubt in price_doubts(ranked[0], ranked):
         log.warning("%s", doubt)

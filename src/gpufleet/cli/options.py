@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from gpufleet.spec.terms import CLOUDS, parse_choice, parse_duration
+from gpufleet.clouds import cloud_names
+from gpufleet.spec.terms import parse_choice, parse_duration
 
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
@@ -44,7 +45,7 @@ clouds = click.option(
     "clouds",
     multiple=True,
     metavar="NAME",
-    callback=each_parsed(lambda text: parse_choice(text, CLOUDS)),
+    callback=each_parsed(lambda text: parse_choice(text, cloud_names())),
     help="Only this cloud. May be repeated.",
 )
 wait = click.option(

@@ -14,11 +14,11 @@ import click
 from gpufleet.cli import options
 from gpufleet.cli.consent import confirm
 from gpufleet.cli.output import OFFER_HEADINGS, offer_cells, price, print_json, table
+from gpufleet.clouds import provider_of, providers, rented
 from gpufleet.errors import BadInput
 from gpufleet.progress import counted, dollars, duration, log
 from gpufleet.spec.terms import (
     MARKETS,
-    RENTED,
     Cloud,
     Gpu,
     Market,
@@ -129,8 +129,9 @@ def run(
     if env_file is None and Path(".env").is_file():
         env_file = Path(".env")
     credentials.adopt(credentials.read_env_file(env_file) if env_file else {}, os.environ)
-    candidates = like_for_like(load_catalog(clouds or RENTED, catalog), gpu, market)
-    places = choose_places(candidates, patterns, clouds or (() if patterns else RENTED))
+    usual = [provider.name for provider in providers() if provider.probes]
+    candidates = like_for_like(load_catalog(clouds or usual, catalog), gpu, market)
+    places = choose_places(candidates, patterns, clouds or (() if patterns else usual))
     plan = ProbePlan(places, nodes, daily_samples, timeout, budget_usd, current_rates(), rounds)
     _announce(plan)
     result = {} if dry_run else _carry_out(plan, output, ssh_cidrs, ask=not yes)
@@ -141,7 +142,7 @@ def run(
 
 def _announce(plan: ProbePlan) -> None:
     rows = [offer_cells(each.offer) for place in plan.places for each in place.candidates]
-    simulated = all(place.cloud == "local" for place in plan.places)
+    simulated = all(provider_of(place.cloud).simulated for place in plan.places)
     log.info("%s", table([OFFER_HEADINGS, *rows]))
     log.info(
         "%g rounds a day in %s should cost about %s a day, and one round at most %s. "
@@ -165,8 +166,8 @@ def _carry_out(
     from gpufleet.stack.backend import Backend
     from gpufleet.stack.project import find_project
 
-    rented = sorted({place.cloud for place in plan.places} & set(RENTED))
-    if shut := [cloud for cloud in rented if not adapter_for(cloud).has_credentials()]:
+    billing = sorted({place.cloud for place in plan.places} & set(rented()))
+    if shut := [cloud for cloud in billing if not adapter_for(cloud).has_credentials()]:
         raise BadInput(
             f"there are no {' or '.join(shut)} credentials; log in, fill in .env, "
             "or name the clouds to probe with --cloud"
@@ -186,13 +187,13 @@ def _carry_out(
                 f"the budget has no room for a round: {dollars(logbook.spent_usd)} is spent, "
                 f"says {logbook.spend_path}; raise --budget-usd"
             )
-        if ask and rented:
+        if ask and billing:
             with interruptible():
                 confirm("Start?", "nothing was created")
         ending = carry_out(plan, prober, logbook, cancel)
     if ending == "budget":
         log.info("Another round could pass the budget, so the probe has stopped.")
-    spent = price(logbook.spent_usd, not rented)
+    spent = price(logbook.spent_usd, not billing)
     log.info("The trials in %s have cost %s of %s.", output, spent, dollars(plan.budget_usd))
     return {"ended": ending, "usd": logbook.spent_usd}
 

@@ -10,9 +10,10 @@ import click
 
 from gpufleet.cli import options
 from gpufleet.cli.output import print_json
+from gpufleet.clouds import rented
 from gpufleet.errors import BadInput
 from gpufleet.progress import log
-from gpufleet.spec.terms import RENTED, Cloud
+from gpufleet.spec.terms import Cloud
 
 if TYPE_CHECKING:
     from gpufleet.clouds.base import Check
@@ -62,7 +63,7 @@ def doctor(
     from gpufleet.fleet.doctor import examine
     from gpufleet.stack.project import find_project
 
-    if live and not (clouds and set(clouds) <= set(RENTED)):
+    if live and not (clouds and set(clouds) <= set(rented())):
         raise BadInput("--live rents a node, so say where: --cloud aws or --cloud gcp")
     if gpu and not live:
         raise BadInput("--gpu rents a node, so it needs --live")

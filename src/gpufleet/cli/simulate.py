@@ -10,7 +10,7 @@ import click
 
 from gpufleet.cli import options
 from gpufleet.errors import BadInput
-from gpufleet.spec.terms import parse_duration
+from gpufleet.spec.terms import DEFAULT_CLOUD, parse_duration
 
 MAX_STARTS = 1000
 _PLOTS = (".svg", ".png", ".pdf")
@@ -149,7 +149,7 @@ def replay(
     played = Replay(
         traces=traces, start=start, restart=restart, checkpoint_gb=checkpoint_gb, speed=speed
     )
-    submission = Submission(job, output, ["local"], adapt=as_a_rehearsal)
+    submission = Submission(job, output, [DEFAULT_CLOUD], adapt=as_a_rehearsal)
     catalog = write_catalog(submission.job, problem_of(submission.job, played))
     if submission.unfinished():
         name = submission.job.name

@@ -1,17 +1,26 @@
 """What every cloud's adapter answers."""
 
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from gpufleet.errors import GpufleetError
-from gpufleet.market.offer import Offer
-from gpufleet.market.signals import Scope, Signals
-from gpufleet.spec.terms import RENTED, Cloud, Gpu, Market
+from gpufleet.spec.terms import Cloud, Gpu, Market
+
+if TYPE_CHECKING:
+    from gpufleet.market.offer import Offer
+    from gpufleet.market.signals import Scope, Signals
+    from gpufleet.spec.fleet import Fleet
 
 MachineState = Literal["starting", "running", "stopped", "preempted", "gone", "unknown"]
 ENDED: tuple[MachineState, ...] = ("stopped", "preempted", "gone")
 LISTING_LAG_SECONDS = 60
+
+# Inherited by everything that a node runs, so that destroying the node finds it all.
+NODE_VARIABLE = "GPUFLEET_LOCAL_NODE"
 
 SHARED_FILES = "shared files"
 """The `kind` of what holds a fleet's shared files, on every cloud."""
@@ -26,7 +35,9 @@ BACKEND_TAG = "gpufleet:backend"
 
 def has_ended(state: MachineState, cloud: Cloud, age_seconds: float) -> bool:
     """A rented cloud's listing lags behind its launches, so a new machine may only seem gone."""
-    unlisted = state == "gone" and cloud in RENTED and age_seconds < LISTING_LAG_SECONDS
+    from gpufleet.clouds import rented
+
+    unlisted = state == "gone" and cloud in rented() and age_seconds < LISTING_LAG_SECONDS
     return state in ENDED and not unlisted
 
 
@@ -88,48 +99,44 @@ class Check:
     remedy: str = ""
 
 
-class CloudAdapter:
-    """The defaults suit a cloud that has no account, images or tags.
+class CloudAdapter(ABC):
+    """What every provider is asked. Its subclasses here are the abilities that only some have.
 
     Any method may raise CloudError, but for `observe` and `checkup`, which report such trouble.
     """
 
-    poweroff_keeps_the_disk = False
-    """A node that powers itself off is only stopped, and its disk goes on billing."""
+    ability: str
+    """What a provider that lacks this class cannot do."""
 
     def __init__(self, project: str | None = None) -> None:
         self._project = project
+
+    @abstractmethod
+    def machine_states(self, region: str, ids: Sequence[str]) -> dict[str, MachineState]:
+        """An id that the cloud does not list is `gone`. A new one may be listed late."""
+
+    @abstractmethod
+    def end_machine(self, region: str, machine_id: str) -> bool:
+        """Ends it for good, even if stopped, without waiting. Tells whether the cloud knew it."""
+
+    @abstractmethod
+    def translate(self, diagnostics: str, offer: Offer) -> LaunchError | None:
+        """What a failed `pulumi up` at this offer means, or None if that is not recognised."""
 
     def has_credentials(self) -> bool:
         return True
 
     def project(self) -> str | None:
-        """The GCP project or AWS account: the one given, or else the user's present one."""
+        """The project or account: the one given, or else the user's present one."""
         return self._project
 
-    def machine_states(self, region: str, ids: Sequence[str]) -> dict[str, MachineState]:
-        """An id that the cloud does not list is `gone`. A new one may be listed late."""
-        raise NotImplementedError
-
     def launch_times(self, region: str, ids: Sequence[str]) -> dict[str, float]:
-        """From when the cloud bills each machine that it still lists, in epoch seconds."""
+        """From when the cloud bills each machine for which it says so, in epoch seconds."""
         return {}
-
-    def end_machine(self, region: str, machine_id: str) -> bool:
-        """Ends it for good, even if stopped, without waiting. Tells whether the cloud knew it."""
-        raise NotImplementedError
-
-    def stop_machines(self, region: str, ids: Sequence[str]) -> None:
-        """Powers on-demand machines off, and keeps their disks. It waits until they are off."""
-        raise NotImplementedError
-
-    def start_machines(self, region: str, ids: Sequence[str]) -> None:
-        """Waits until stopped machines run again, perhaps at new public addresses."""
-        raise NotImplementedError
 
     def host_keys(self, region: str, machine_id: str) -> tuple[str, ...]:
         """The machine's SSH host keys as the cloud vouches for them; empty until it has booted."""
-        return ()
+        raise CloudError("it publishes no host keys")
 
     def default_image(self, region: str, machine: str, gpu: Gpu | None) -> str | None:
         """The image to pin, or None without credentials."""
@@ -151,74 +158,122 @@ class CloudAdapter:
         """The zones that this account can use, or None without credentials."""
         return None
 
-    def observe(self, offers: Sequence[Offer], nodes: int, *, prices: bool = True) -> Signals:
-        """Live facts about this cloud's offers. Without `prices`, only what would stop a launch:
-        regions, offerings and quota."""
-        return Signals()
 
-    def translate(self, diagnostics: str, offer: Offer) -> LaunchError | None:
-        """What a failed `pulumi up` at this offer means, or None if that is not recognised."""
-        return None
+class Account(CloudAdapter):
+    """Finds what bills, whether or not any state records it. Required of a provider that bills."""
+
+    ability = "list its resources by their tags"
+
+    @abstractmethod
+    def regions(self) -> list[str]:
+        """Every place that `tagged` can be asked about: the enabled regions, and `global`."""
+
+    @abstractmethod
+    def tagged(self, region: str) -> list[Tagged]:
+        """What exists in a region with gpufleet's tags, whoever owns it. Ended machines, and
+        parts that go with their machine, are left out."""
+
+    @abstractmethod
+    def delete(self, resources: Sequence[Tagged]) -> None:
+        """Deletes in an order that works, and waits. What is already gone is no error."""
+
+    @abstractmethod
+    def end_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
+        """Ends every machine with all of these tags, without waiting, and returns their ids."""
+
+    @abstractmethod
+    def ending_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
+        """Returns the machines with these tags that no longer run, and have not yet ended."""
+
+    @abstractmethod
+    def checkup(self, regions: Sequence[str]) -> list[Check]:
+        """Credentials, permissions and GPU quota in the regions that match these globs."""
 
     def tag_value(self, text: str) -> str:
         """How the cloud holds a tag's value, which it may shorten or respell."""
         return text
 
-    def regions(self) -> list[str]:
-        """Every place that `tagged` can be asked about: the enabled regions, and `global`."""
-        return []
-
-    def tagged(self, region: str) -> list[Tagged]:
-        """What exists in a region with gpufleet's tags, whoever owns it. Ended machines, and
-        parts that go with their machine, are left out."""
-        return []
-
     def files_among(self, resources: Sequence[Tagged]) -> list[Tagged]:
         """Returns the shared files, and whatever cannot be deleted while they stay."""
         return [resource for resource in resources if resource.kind == SHARED_FILES]
 
-    def delete(self, resources: Sequence[Tagged]) -> None:
-        """Deletes in an order that works, and waits. What is already gone is no error."""
 
-    def end_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
-        """Ends every machine with all of these tags, without waiting, and returns their ids."""
-        return []
+class GivesSignals(CloudAdapter):
+    ability = "give live prices or quota"
 
-    def ending_machines(self, region: str, tags: Mapping[str, str]) -> list[str]:
-        """Returns the machines with these tags that no longer run, and have not yet ended."""
-        return []
+    @abstractmethod
+    def observe(self, offers: Sequence[Offer], nodes: int, *, prices: bool = True) -> Signals:
+        """Live facts about this cloud's offers. Without `prices`, only what would stop a launch:
+        regions, offerings and quota."""
 
+
+class StopsAndStarts(CloudAdapter):
+    ability = "stop and start machines"
+
+    @abstractmethod
+    def stop_machines(self, region: str, ids: Sequence[str]) -> None:
+        """Powers on-demand machines off, and keeps their disks. It waits until they are off."""
+
+    @abstractmethod
+    def start_machines(self, region: str, ids: Sequence[str]) -> None:
+        """Waits until stopped machines run again, perhaps at new public addresses."""
+
+
+class HasBuckets(CloudAdapter):
+    ability = "give its nodes a bucket"
+
+    @abstractmethod
     def has_bucket(self, region: str, name: str) -> bool:
         """Whether this account or project owns a bucket of that name."""
-        return False
 
+    @abstractmethod
     def bucket_region(self, near: str, name: str) -> str:
         """Returns where a bucket is. `near` is a region in which to ask."""
-        raise NotImplementedError
 
+    @abstractmethod
     def grant_store(self, identity: str, url: str) -> None:
         """Lets the nodes with this identity read, write, list and delete under a bucket's URL."""
-        raise NotImplementedError
 
+
+class HasRegistry(CloudAdapter):
+    ability = "give its nodes a registry"
+
+    @abstractmethod
     def grant_pull(self, identity: str, repository: str) -> bool:
         """Lets the nodes pull one repository's images. Returns False if it is not ours to share."""
-        raise NotImplementedError
 
-    def grant_self_deletion(self, identity: str, ids: Sequence[str]) -> None:
-        """Lets these nodes delete themselves, where a poweroff keeps the disk."""
-        raise NotImplementedError
+
+class GrantsSelfDeletion(CloudAdapter):
+    """Required of a provider on which a poweroff keeps the disk."""
+
+    ability = "let a node delete itself"
+
+    @abstractmethod
+    def grant_self_deletion(self, identity: str, ids: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def self_deletion_script(self, machine_id: str) -> str:
+        """Returns the program with which that node deletes itself, disk and all."""
+
+
+class GrantsControl(CloudAdapter):
+    ability = "host a controller"
+
+    def beyond_control(self, fleet: Fleet) -> list[str]:
+        """Says what this fleet uses that a controller's role would not reach."""
+        return []
+
+    def without_needless_grants(self, controller_node: Fleet) -> Fleet:
+        """Returns a controller's own fleet, without the grants that its role includes."""
+        return controller_node
 
     def prepare_control(self) -> None:
         """Before a node that will get control is built. Raises if the user could not grant it."""
 
+    @abstractmethod
     def grant_control(self, identity: str) -> None:
         """Lets the nodes with this identity build and remove fleets, as the user does."""
-        raise NotImplementedError
 
+    @abstractmethod
     def control_is_in_force(self) -> bool:
         """Asked on a node that has been granted control. A cloud that is slow to agree says so."""
-        return True
-
-    def checkup(self, regions: Sequence[str]) -> list[Check]:
-        """Credentials, permissions and GPU quota in the regions that match these globs."""
-        return []

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpufleet.clouds.base import OWNER_TAG, CloudAdapter, CloudError, LaunchError, MachineState
+from gpufleet.clouds.base import OWNER_TAG, Account, CloudError, LaunchError, MachineState
 from gpufleet.home import owner
 from gpufleet.market.offer import Offer
 
@@ -42,7 +42,7 @@ class CloudProber(ABC):
     """All that one prober makes in one cloud. Safe to share between threads."""
 
     def __init__(
-        self, cloud: CloudAdapter, name: str, tags: Mapping[str, str], ssh_cidrs: Sequence[str] = ()
+        self, cloud: Account, name: str, tags: Mapping[str, str], ssh_cidrs: Sequence[str] = ()
     ) -> None:
         """What carries `tags` is ours. Anyone who shares the state may clear it away."""
         self.cloud, self.name, self.tags, self.ssh_cidrs = cloud, name, tags, ssh_cidrs

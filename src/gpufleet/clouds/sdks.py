@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from importlib.util import find_spec
 
+from gpufleet.clouds import provider_of
 from gpufleet.errors import BadInput
-from gpufleet.spec.terms import RENTED, Cloud
+from gpufleet.spec.terms import Cloud
 
 
 class MissingExtra(BadInput):
@@ -13,7 +14,7 @@ class MissingExtra(BadInput):
 
 def require_sdks(clouds: Iterable[Cloud]) -> None:
     """Of every cloud that a fleet may go to, so that a failover never finds one missing."""
-    lacking = [cloud for cloud in clouds if cloud in RENTED and not find_spec(f"pulumi_{cloud}")]
+    lacking = [c for c in clouds if (sdk := provider_of(c).sdk) and not find_spec(sdk)]
     if lacking:
         raise MissingExtra(
             f"this gpufleet cannot build on {' or '.join(lacking)}; install it again with the "

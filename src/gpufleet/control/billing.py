@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from gpufleet.clouds import rented
 from gpufleet.records.events import FleetReady, LaunchRefused, LaunchStarted, Submitted
-from gpufleet.spec.terms import RENTED
 
 LEAST_BILLED_SECONDS = 60
 
@@ -97,7 +97,7 @@ class Bill:
 
     def ready(self, event: FleetReady) -> "Bill":
         fleet, asked_at = event.inventory, self.launch.since if self.launch else event.at
-        least = LEAST_BILLED_SECONDS if fleet.cloud in RENTED else 0
+        least = LEAST_BILLED_SECONDS if fleet.cloud in rented() else 0
         new = {
             node.id: Meter(
                 fleet.usd_per_hour + event.overheads.per_node,

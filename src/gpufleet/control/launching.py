@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 
-from gpufleet.clouds import RENTED, CloudError, adapter_for
+from gpufleet.clouds import CloudError, adapter_for, provider_of, rented
 from gpufleet.control.attempt.recovery import has_spared_nodes
 from gpufleet.control.billing import LEAST_BILLED_SECONDS
 from gpufleet.control.controller_node.terms import admitting
@@ -55,7 +55,7 @@ def fleet_of(run: RunState, stack: Stack) -> Fleet:
     fleet = run.job.fleet or Fleet()
     if run.job.matrix:
         fleet = fleet.model_copy(update={"nodes": fleet_size(run)})
-    if fleet.idle_timeout is None and any(cloud in RENTED for cloud in fleet.clouds):
+    if fleet.idle_timeout is None and any(provider_of(cloud).poweroff for cloud in fleet.clouds):
         fleet = fleet.model_copy(update={"idle_timeout": ABANDONED_SECONDS})
     return granted_for(run.job, fleet)
 
@@ -181,7 +181,7 @@ class RunLaunch:
 
     def _overheads(self, where: Placement | Inventory) -> Overheads:
         """Prices a stack's fleet as it stands, since its own program may have declared it."""
-        if where.cloud not in RENTED:
+        if where.cloud not in rented():
             return Overheads()
         if not self._run.owns_fleet:
             state = self._stack.state()
@@ -198,7 +198,7 @@ class RunLaunch:
         overheads, run = self._overheads(where), self._run
         started = LaunchStarted(
             usd_per_hour=(where.usd_per_hour + overheads.per_node) * self._missing_nodes(),
-            simulated=where.cloud == "local",
+            simulated=provider_of(where.cloud).simulated,
             region=where.region,
             overheads=overheads,
         )
@@ -209,7 +209,7 @@ class RunLaunch:
         started = self._starting(where)
         if (stop_at := started.stop_at) is None:
             return None
-        if stop_at - started.at < (LEAST_BILLED_SECONDS if where.cloud in RENTED else 0):
+        if stop_at - started.at < (LEAST_BILLED_SECONDS if where.cloud in rented() else 0):
             raise LimitTooNear(binding_limit(self._run, stop_at))
         return int(stop_at)
 

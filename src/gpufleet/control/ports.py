@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from gpufleet.clouds import provider_of
 from gpufleet.control.state import replay
 from gpufleet.errors import BadInput
 from gpufleet.parallel import in_background
@@ -19,7 +20,9 @@ _LOOK_EVERY_SECONDS = 0.2
 
 
 def check_ports(job: Job) -> None:
-    runs_here = job.fleet.clouds == ("local",) if job.fleet else not job.stack
+    runs_here = (
+        all(provider_of(c).simulated for c in job.fleet.clouds) if job.fleet else not job.stack
+    )
     for forward in job.ports:
         try:
             listen(forward.local).close()

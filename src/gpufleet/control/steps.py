@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 
+from gpufleet.clouds import rented
 from gpufleet.control import transfers
 from gpufleet.control.attempt import acceptance, collect, recovery, resuming, salvage
 from gpufleet.control.attempt.client import AgentClient, clients_for
@@ -33,7 +34,6 @@ from gpufleet.records import events
 from gpufleet.records.events import Event
 from gpufleet.records.runs import RunRecord
 from gpufleet.spec.inventory import Inventory
-from gpufleet.spec.terms import RENTED
 from gpufleet.stack.access import FleetAccess
 from gpufleet.stack.pulumi_cli import Stack
 
@@ -216,7 +216,7 @@ class Steps(ExitStack):
 
     def _fleet_to_collect(self, run: RunState) -> FleetAccess:
         fleet = run.attempts[-1].inventory
-        may_have_stopped = fleet.market == "on-demand" and fleet.cloud in RENTED
+        may_have_stopped = fleet.market == "on-demand" and fleet.cloud in rented()
         return self._access(readdressed(self._stack, fleet) if may_have_stopped else fleet)
 
     def _collect_from(self, run: RunState, access: FleetAccess) -> Event:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpufleet.agent.artifacts import RUNS_PREFIX, Artifacts, run_prefix
+from gpufleet.clouds import provider_of
 from gpufleet.control.attempt.ranks import FINAL
 from gpufleet.control.state import RunState
 from gpufleet.errors import BadInput
@@ -15,38 +16,37 @@ from gpufleet.spec.terms import Cloud
 from gpufleet.stack.pulumi_cli import Stack
 from gpufleet.store import StoreError, open_store
 
-_OWN_SCHEME = {"aws": "s3://", "gcp": "gs://"}
-
 
 def store_for(run: RunState, stack: Stack, fleet: Inventory) -> str | None:
-    """None in a pool, whose machines have no role that could be given a bucket."""
+    """Returns None where the nodes have no role that could be given a bucket, as in a pool."""
     named = run.job.checkpoint.store
     if named and is_within_reach(named, fleet.cloud):
         return named
-    if fleet.cloud == "pool":
-        return None
-    if fleet.cloud == "local":
+    if provider_of(fleet.cloud).simulated:
         return str(home() / "checkpoints" / fleet.region / run.submitted.lineage)
+    if not provider_of(fleet.cloud).buckets:
+        return None
     location, mark, query = default_store(stack, fleet).partition("?")
     return f"{location}/{run.submitted.lineage}{mark}{query}"
 
 
 def is_within_reach(store: str, cloud: Cloud) -> bool:
     """Nodes never get the user's keys, so one cloud's cannot use the other's buckets."""
-    if cloud in _OWN_SCHEME:
-        return store.startswith(_OWN_SCHEME[cloud])
-    return cloud == "local" or "://" in store
+    if buckets := provider_of(cloud).buckets:
+        return store.startswith(f"{buckets.scheme}://")
+    return provider_of(cloud).simulated or "://" in store
 
 
 def refuse_a_store_that_would_die(job: Job, clouds: tuple[Cloud, ...]) -> None:
-    store, remote = job.checkpoint.store, [cloud for cloud in clouds if cloud != "local"]
+    store, remote = job.checkpoint.store, [p for p in map(provider_of, clouds) if not p.simulated]
     if store and "://" not in store and remote:
         raise BadInput(
-            f"checkpoint.store is the folder {store}, and on {remote[0]} that would be lost with "
-            "the nodes. Name an s3:// or gs:// URL, or leave it out for the default bucket."
+            f"checkpoint.store is the folder {store}, and on {remote[0].name} that would be lost "
+            "with the nodes. Name an s3:// or gs:// URL, or leave it out for the default bucket."
         )
-    if "pool" in clouds and not store and job.checkpoint != Checkpoint():
-        raise BadInput("a pool has no default bucket; name s3:// or gs:// in checkpoint.store")
+    bare = next((provider.title for provider in remote if not provider.buckets), None)
+    if bare and not store and job.checkpoint != Checkpoint():
+        raise BadInput(f"{bare} has no default bucket; name s3:// or gs:// in checkpoint.store")
     if store and any(is_within_reach(store, cloud) for cloud in clouds):
         with suppress(StoreError):  # the nodes' role may write where the operator cannot
             open_store(store).prove()

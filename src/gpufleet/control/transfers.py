@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpufleet.clouds import CloudError, adapter_for
+from gpufleet.clouds import CloudError, adapter_with, owner_of_scheme
+from gpufleet.clouds.base import HasBuckets
 from gpufleet.fleet.survey import current_rates
 from gpufleet.records.events import TransferPrice
 from gpufleet.spec.inventory import Inventory
@@ -11,7 +12,6 @@ from gpufleet.spec.job import Job
 from gpufleet.spec.terms import Cloud
 
 _GIB = 2**30
-_CLOUD_OF_SCHEME: dict[str, Cloud] = {"s3": "aws", "gs": "gcp"}
 
 
 def fetching_usd(fleet: Inventory, folders: Iterable[Path]) -> float:
@@ -44,7 +44,7 @@ def _price(url: str, fleet: Inventory) -> TransferPrice:
         return TransferPrice(read, ours.to_internet_gib if "://" in url else 0)
     try:
         bucket = url.partition("?")[0].split("/")[2]
-        region = adapter_for(cloud, fleet.project).bucket_region(fleet.region, bucket)
+        region = adapter_with(HasBuckets, cloud, fleet.project).bucket_region(fleet.region, bucket)
     except CloudError:  # the nodes' role may reach what the operator cannot
         region = None
     per_gib = 0 if region == fleet.region else ours.to_region_gib
@@ -54,4 +54,5 @@ def _price(url: str, fleet: Inventory) -> TransferPrice:
 def _cloud_of(url: str) -> Cloud | None:
     """Returns the cloud that holds a bucket. A folder, or a server of the user's, has none."""
     location, _, query = url.partition("?")
-    return None if "endpoint=" in query else _CLOUD_OF_SCHEME.get(location.partition("://")[0])
+    owner = None if "endpoint=" in query else owner_of_scheme(location)
+    return owner.name if owner else None

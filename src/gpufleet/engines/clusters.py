@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
+from gpufleet.clouds import provider_of, providers
 from gpufleet.engines import network
 from gpufleet.engines.command import Command, RankPlace
 from gpufleet.ray_config.profiles import system_config
 from gpufleet.spec.ray import RaySettings
-from gpufleet.spec.terms import RENTED, Cloud
+from gpufleet.spec.terms import Cloud
 
 NAMES = ("ray", "mpi", "slurm")
 
@@ -39,11 +40,11 @@ def member(
 
 def obstacle(engine: str | None, cloud: Cloud, *, standing: bool = False) -> str | None:
     """Why the engine cannot work on this cloud."""
-    if cloud in RENTED:
+    if provider_of(cloud).node == "vm":
         return None
-    where = "the local cloud" if cloud == "local" else "a pool"
+    where, fit = provider_of(cloud).title, [p.name for p in providers() if p.node == "vm"]
     if engine == "slurm":
-        return f"slurm cannot run on {where}: it needs machines of its own, on aws or gcp"
+        return f"slurm cannot run on {where}: it needs machines of its own, on {' or '.join(fit)}"
     if engine == "mpi" and standing:
         return (
             f"mpi cannot stand on {where}, whose nodes have no logins to each other; "

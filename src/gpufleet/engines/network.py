@@ -5,6 +5,7 @@ Only a node knows its interfaces, so most of this is bash that runs there.
 
 import shlex
 
+from gpufleet.clouds import provider_of
 from gpufleet.engines.command import RankPlace
 
 # Left alone, gloo takes the host name's address, often 127.0.1.1, and NCCL the first interface.
@@ -21,22 +22,16 @@ _USE_INTERFACE = (
     'GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME-$gpufleet_interface}" '
     'NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME-=$gpufleet_interface}"; fi'
 )
-# EFA's huge pages make fork() fail, and PyTorch's data loaders fork.
-_USE_EFA = (
-    "if compgen -G '/sys/bus/pci/drivers/efa/*:*' > /dev/null; then export "
-    'FI_PROVIDER="${FI_PROVIDER-efa}" FI_EFA_USE_HUGE_PAGE="${FI_EFA_USE_HUGE_PAGE-0}"; fi'
-)
 
 
 def statements(place: RankPlace) -> list[str]:
     """Bash that exports each variable which the job has not set itself."""
-    if place.cloud == "local" or place.nodes == 1:
+    provider = provider_of(place.cloud)
+    if provider.node == "folder" or place.nodes == 1:
         return [_LOOPBACK, _USE_INTERFACE]
     find = _FIND_INTERFACE.format(master=shlex.quote(place.master_address))
-    return [find, _USE_INTERFACE, *([_USE_EFA] if place.cloud == "aws" else [])]
+    return [find, _USE_INTERFACE, *provider.interconnect(place.machine)[0]]
 
 
 def variables(place: RankPlace) -> dict[str, str]:
-    # libfabric before 1.18 uses p4d's RDMA only when told to, and aborts on a type that has none.
-    needs_telling = place.cloud == "aws" and place.machine.startswith("p4d") and place.nodes > 1
-    return {"FI_EFA_USE_DEVICE_RDMA": "1"} if needs_telling else {}
+    return provider_of(place.cloud).interconnect(place.machine)[1] if place.nodes > 1 else {}

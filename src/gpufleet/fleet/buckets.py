@@ -14,7 +14,13 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import ValidationError
 
-from gpufleet.clouds import RENTED, CloudAdapter, CloudError, adapter_for
+from gpufleet.clouds import (
+    CloudError,
+    adapter_with,
+    owner_of_scheme,
+    provider_of,
+)
+from gpufleet.clouds.base import HasBuckets
 from gpufleet.clouds.sdks import require_sdks
 from gpufleet.errors import BadInput
 from gpufleet.home import home
@@ -31,7 +37,6 @@ from gpufleet.stack.project import Project, write_project_file
 from gpufleet.stack.pulumi_cli import PulumiError, Stack
 
 _PROGRAM = "from gpufleet.components.bucket_program import main\n\nmain()\n"
-_GRANTS = {"s3": ("aws", "s3"), "gs": ("gcp", "gcs")}
 # How Pulumi says that another caller was quicker: by its own lock, its stack, or the cloud's reply.
 _OUTRUN = ("currently locked", "already exists", "already own", "AlreadyOwnedByYou", "[409]")
 _PATIENCE_SECONDS = 180
@@ -39,13 +44,13 @@ _PATIENCE_SECONDS = 180
 
 def default_store(stack: Stack, inventory: Inventory) -> str:
     """The URL of the stack's part of its region's bucket, which its nodes can then reach."""
-    if inventory.cloud not in RENTED:
+    if not provider_of(inventory.cloud).buckets:
         raise BadInput(f"a {inventory.cloud} fleet has no default bucket")
     if not inventory.identity:
         raise BadInput(
             f"{stack.name} does not report its nodes' role; run: gpufleet up --stack {stack.name}"
         )
-    cloud = adapter_for(inventory.cloud, inventory.project)
+    cloud = adapter_with(HasBuckets, inventory.cloud, inventory.project)
     if not (account := cloud.project()):
         raise CloudError(f"there are no {inventory.cloud} credentials to reach a bucket with")
     bucket = DefaultBucket(
@@ -71,10 +76,10 @@ def granted(fleet: Fleet, store_url: str, access: Literal["read", "write"] = "wr
     A folder needs no grant, and nodes can get none in another cloud or at another endpoint.
     """
     location, _, query = store_url.partition("?")
-    cloud, service = _GRANTS.get(location.partition("://")[0], ("", ""))
-    field = f"{service}_{access}"
-    if cloud not in fleet.clouds or "endpoint=" in query:
+    owner = owner_of_scheme(location)
+    if not (owner and owner.buckets and owner.name in fleet.clouds) or "endpoint=" in query:
         return fleet
+    cloud, field = owner.name, f"{owner.buckets.option}_{access}"
     options = getattr(fleet, cloud)
     urls = dict.fromkeys([*getattr(options, field), location.rstrip("/")])
     try:
@@ -86,13 +91,13 @@ def granted(fleet: Fleet, store_url: str, access: Literal["read", "write"] = "wr
     return fleet.model_copy(update={cloud: options})
 
 
-def _is_ready(bucket: DefaultBucket, backend: Backend, cloud: CloudAdapter) -> bool:
+def _is_ready(bucket: DefaultBucket, backend: Backend, cloud: HasBuckets) -> bool:
     """The record says that it was finished, and the cloud that nobody has deleted it since."""
     finished = backend.records.get(_record(bucket)) is not None
     return finished and cloud.has_bucket(bucket.region, bucket.name)
 
 
-def _provide(bucket: DefaultBucket, backend: Backend, cloud: CloudAdapter) -> None:
+def _provide(bucket: DefaultBucket, backend: Backend, cloud: HasBuckets) -> None:
     """Callers on this machine take turns. One elsewhere shows as an error, and is waited for."""
 
     def once() -> None:
@@ -113,7 +118,7 @@ def _provide(bucket: DefaultBucket, backend: Backend, cloud: CloudAdapter) -> No
             ) from error
 
 
-def _build(bucket: DefaultBucket, backend: Backend, cloud: CloudAdapter) -> None:
+def _build(bucket: DefaultBucket, backend: Backend, cloud: HasBuckets) -> None:
     require_sdks([bucket.cloud])
     log.info("Making %s, which keeps checkpoints and outputs after fleets are gone", bucket.url)
     stack = Stack(backend, BUCKETS_PROJECT, bucket.name)

@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gpufleet import playbooks
+from gpufleet.clouds import provider_of, rented
 from gpufleet.engines.clusters import obstacle
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.fleet.unknown_errors import one_line
@@ -19,7 +20,7 @@ from gpufleet.playbooks import quick_pyinfra
 from gpufleet.playbooks.failures import Failure, read_failures
 from gpufleet.progress import log
 from gpufleet.spec.inventory import Inventory
-from gpufleet.spec.terms import RENTED, Cloud
+from gpufleet.spec.terms import Cloud
 from gpufleet.stack.process import Cancelled, follow
 from gpufleet.stack.pulumi_cli import Stack
 
@@ -42,7 +43,7 @@ class DeployFailed(GpufleetError):
         # If none of several answers, the fault lies in the way to them.
         is_cut_off = causes.count("silence") == len(fleet.nodes) > 1
         are_unused = all(fleet.nodes[rank].id in unused for rank in self.failures)
-        if fleet.cloud not in RENTED or "other" in causes or is_cut_off or not are_unused:
+        if fleet.cloud not in rented() or "other" in causes or is_cut_off or not are_unused:
             return {}
         return {rank: one_line(failure.message) for rank, failure in self.failures.items()}
 
@@ -53,7 +54,7 @@ def refuse_an_engine_that_cannot_work(
     for cloud in clouds:
         if why := obstacle(engine, cloud, standing=standing):
             raise BadInput(why)
-        if (engine, cloud) == ("mpi", "local") and not shutil.which("mpirun"):
+        if (engine, provider_of(cloud).node) == ("mpi", "folder") and not shutil.which("mpirun"):
             raise BadInput("mpi needs Open MPI on this machine, and there is no mpirun on PATH")
 
 

@@ -6,8 +6,9 @@ import subprocess
 from collections.abc import Iterator, Sequence
 
 from gpufleet import tools
-from gpufleet.clouds import RENTED, adapter_for, pool
-from gpufleet.clouds.base import Check
+from gpufleet.clouds import adapter_with, provider_of, providers, rented
+from gpufleet.clouds.base import Account, Check
+from gpufleet.clouds.provider import ListsMachines
 from gpufleet.clouds.sdks import require_sdks
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.parallel import each
@@ -30,11 +31,12 @@ def examine(project: Project | None, clouds: Sequence[Cloud] = ()) -> list[Check
             checks.append(Check(f"stack {name}", "ok", "its file is valid"))
         except GpufleetError as error:
             checks.append(Check(f"stack {name}", "failed", str(error), "correct the file"))
-    rented = [cloud for cloud in RENTED if not clouds or cloud in clouds]
-    for found in each(lambda cloud: _cloud(cloud, fleets, insist=bool(clouds)), rented):
+    asked = [cloud for cloud in rented() if not clouds or cloud in clouds]
+    for found in each(lambda cloud: _cloud(cloud, fleets, insist=bool(clouds)), asked):
         checks += found
-    if not clouds or "pool" in clouds:
-        checks += each(pool.check_host, dict.fromkeys(m.host for f in fleets for m in f.pool))
+    for provider in providers():
+        if isinstance(provider, ListsMachines) and (not clouds or provider.name in clouds):
+            checks += provider.checkup(fleets)
     return checks
 
 
@@ -67,8 +69,8 @@ def _state(backend: Backend) -> Check:
 
 def _cloud(cloud: Cloud, fleets: Sequence[Fleet], *, insist: bool) -> list[Check]:
     users = [fleet for fleet in fleets if cloud in fleet.clouds]
-    projects = (fleet.gcp.project for fleet in users if cloud == "gcp" and fleet.gcp.project)
-    adapter = adapter_for(cloud, next(projects, None))
+    projects = filter(None, map(provider_of(cloud).project_of, users))
+    adapter = adapter_with(Account, cloud, next(projects, None))
     if not insist and not adapter.has_credentials():
         remedy = f"if you mean to use it, run: gpufleet doctor --cloud {cloud}"
         return [Check(cloud, "warning", "there are no credentials", remedy)]

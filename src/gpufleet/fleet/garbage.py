@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpufleet.clouds import RENTED, CloudAdapter, CloudError, adapter_for
-from gpufleet.clouds.base import BACKEND_TAG, Tagged
+from gpufleet.clouds import CloudError, adapter_with, provider_of, rented
+from gpufleet.clouds.base import BACKEND_TAG, Account, Tagged
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.ownership import carries, tags_of
 from gpufleet.fleet.probe.launching import living_probers
@@ -37,8 +37,8 @@ def find_garbage(
 ) -> Sweep:
     """Searches `clouds`; by default, each rented one that has credentials."""
     found = Sweep()
-    for name in RENTED:
-        cloud = adapter_for(name)
+    for name in rented():
+        cloud = adapter_with(Account, name)
         if name in clouds or (not clouds and cloud.has_credentials()):
             _sweep(backend, name, cloud, found)
             if not delete_storage:
@@ -52,7 +52,7 @@ def collect(backend: Backend, confirmed: Sequence[Tagged]) -> list[Tagged]:
     """Deletes those that are garbage still: a launch may have begun while the user was deciding."""
     deleted = []
     for name in {resource.cloud for resource in confirmed}:
-        cloud, again = adapter_for(name), Sweep()
+        cloud, again = adapter_with(Account, name), Sweep()
         _sort_out(
             [resource for resource in confirmed if resource.cloud == name], backend, cloud, again
         )
@@ -61,7 +61,7 @@ def collect(backend: Backend, confirmed: Sequence[Tagged]) -> list[Tagged]:
     return deleted
 
 
-def _sweep(backend: Backend, name: Cloud, cloud: CloudAdapter, found: Sweep) -> None:
+def _sweep(backend: Backend, name: Cloud, cloud: Account, found: Sweep) -> None:
     def look(region: str) -> list[Tagged]:
         try:
             return cloud.tagged(region)
@@ -78,14 +78,14 @@ def _sweep(backend: Backend, name: Cloud, cloud: CloudAdapter, found: Sweep) -> 
     _sort_out([r for batch in each(look, regions) for r in batch], backend, cloud, found)
 
 
-def _spare_files(name: Cloud, cloud: CloudAdapter, found: Sweep) -> None:
+def _spare_files(name: Cloud, cloud: Account, found: Sweep) -> None:
     """Nothing in the cloud tells kept files from scratch ones, so none are taken for garbage."""
     for resource in cloud.files_among([r for r in found.orphans if r.cloud == name]):
         found.orphans.remove(resource)
         found.spared.append((resource, _UNLISTED_FILES))
 
 
-def _sort_out(resources: list[Tagged], backend: Backend, cloud: CloudAdapter, found: Sweep) -> None:
+def _sort_out(resources: list[Tagged], backend: Backend, cloud: Account, found: Sweep) -> None:
     ours = {BACKEND_TAG: backend_id(backend.records)}
     # Read after the listing: whatever an update made before it is then locked or recorded.
     stacks = list_stacks(backend, empty_too=True) if resources else []
@@ -131,5 +131,5 @@ def hourly_costs(resources: Sequence[Tagged], catalog: Path | None) -> list[floa
 
 
 def _kind(node: Offer | Tagged) -> tuple[str | None, ...]:
-    gpu = None if node.cloud == "aws" else str(node.gpu).lower()  # EC2's types imply their GPUs
+    gpu = None if provider_of(node.cloud).machine_implies_gpus else str(node.gpu).lower()
     return node.zone, node.machine, gpu, node.market

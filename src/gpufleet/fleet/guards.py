@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from gpufleet.clouds import provider_of
 from gpufleet.errors import BadInput
 from gpufleet.fleet.standing import Standing
 from gpufleet.market.need import Need, offer_of
@@ -40,13 +41,14 @@ def with_live_pins(wanted: Placement, live: Placement | None) -> Placement:
 
 
 def in_another_project(fleet: Fleet, placement: Placement) -> bool:
-    return placement.cloud == "gcp" and fleet.gcp.project not in (None, placement.project)
+    return provider_of(placement.cloud).project_of(fleet) not in (None, placement.project)
 
 
 def refuse_another_project(fleet: Fleet, live: Placement) -> None:
     if live.project and in_another_project(fleet, live):
+        wanted = provider_of(live.cloud).project_of(fleet)
         raise BadInput(
-            f"the fleet stands in the project {live.project}, and going to {fleet.gcp.project} "
+            f"the fleet stands in the project {live.project}, and going to {wanted} "
             "would replace its nodes and shared files; pass --move"
         )
 

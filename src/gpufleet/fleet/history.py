@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
+from gpufleet.clouds import rented
 from gpufleet.errors import GpufleetError
 from gpufleet.market.history import MEMORY_SECONDS, Evidence, weigh
 from gpufleet.market.offer import Offer
@@ -12,7 +13,6 @@ from gpufleet.market.signals import Place
 from gpufleet.progress import log
 from gpufleet.records import history
 from gpufleet.records.history import Observation, PlaceOutcome
-from gpufleet.spec.terms import RENTED
 from gpufleet.store import Store
 
 
@@ -63,7 +63,7 @@ def note_drill(records: Store, offer: Offer, machine_id: str) -> None:
 
 def _note(records: Store, observations: Sequence[Observation]) -> None:
     """The local cloud's troubles are made up, and a pool is asked afresh every time."""
-    if real := [seen for seen in observations if seen.place[0] in RENTED]:
+    if real := [seen for seen in observations if seen.place[0] in rented()]:
         try:
             history.add(records, real)
         except (GpufleetError, OSError) as error:

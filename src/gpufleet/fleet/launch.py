@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from gpufleet.clouds import RENTED, adapter_for
+from gpufleet.clouds import adapter_for, provider_of
 from gpufleet.clouds.base import StopLaunch, TryAgain, TryElsewhere
 from gpufleet.clouds.sdks import require_sdks
 from gpufleet.errors import GpufleetError
@@ -168,7 +168,7 @@ class Launch:
                 return self._build(placement)
             except TryElsewhere as refusal:
                 refused.append(Refusal(refusal.scope, str(refusal)))
-                if placement.cloud == "pool":
+                if provider_of(placement.cloud).node == "borrowed":
                     survey = with_pool(survey, self._fleet, self._stack, None)
             except PulumiError as error:
                 refused.append(self._after_an_unknown_error(error, placement, unknown))
@@ -224,7 +224,7 @@ class Launch:
         """Raises TryElsewhere once whatever came up here has been released."""
         assert self._state
         self._pause(0)  # the user may have cancelled during the survey
-        local = placement.cloud not in RENTED and self._state.needs_no_plugin
+        local = not provider_of(placement.cloud).sdk and self._state.needs_no_plugin
         if self._standing.placement and not self._options.move and not self._losses_checked:
             self._check_losses(local)
         self._touched = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpufleet.clouds import RENTED, adapter_for
+from gpufleet.clouds import adapter_for, provider_of, rented
 from gpufleet.fleet.launch_options import Proposal
 from gpufleet.fleet.survey import current_rates
 from gpufleet.market.costs import disk_usd_per_hour, files_usd_per_hour, overheads_of
@@ -35,7 +35,7 @@ def what_else_bills(fleet: Fleet, proposal: Proposal | None, *, is_standing: boo
     """Yields the prices beside the nodes, on each rented cloud that the launch may come to."""
     nodes = proposal.nodes if proposal else fleet.nodes
     fleet = fleet.model_copy(update={"nodes": nodes})
-    for cloud in (cloud for cloud in fleet.clouds if cloud in RENTED):
+    for cloud in (cloud for cloud in fleet.clouds if cloud in rented()):
         machine = proposal.offer.machine if proposal and proposal.offer.cloud == cloud else ""
         beside = planned_overheads(fleet, cloud, machine)
         if items := beside.by_item(nodes):
@@ -45,7 +45,7 @@ def what_else_bills(fleet: Fleet, proposal: Proposal | None, *, is_standing: boo
                 yield f"With the nodes, that is {dollars(total)} an hour."
         if lasting := beside.by_item(0):
             yield f"These cannot end themselves: {itemized(lasting)}, until they are destroyed."
-        if is_standing and fleet.idle_timeout and adapter_for(cloud).poweroff_keeps_the_disk:
+        if is_standing and fleet.idle_timeout and provider_of(cloud).poweroff == "keeps the disk":
             disks = itemized({"their disks": beside.disk * nodes})
             yield f"Idle nodes only stop there, and go on paying for {disks}."
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpufleet.clouds import RENTED, adapter_for
+from gpufleet.clouds import adapter_for, provider_of
 from gpufleet.clouds.base import TryElsewhere, has_ended
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.guards import described
@@ -44,7 +44,7 @@ class Replacement:
         self, stack: Stack, project: Project, was: Inventory, options: LaunchOptions
     ) -> None:
         self._stack, self._was, self._options = stack, was, options
-        self._pulumi = Targeted(stack, project, local=was.cloud not in RENTED)
+        self._pulumi = Targeted(stack, project, local=not provider_of(was.cloud).sdk)
         self._cloud = adapter_for(was.cloud, was.project)
         self.may_be_billing = False
         """After a failure: whether something was made and not cleaned up."""

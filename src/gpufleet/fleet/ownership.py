@@ -1,7 +1,7 @@
 """Whose a cloud resource is. What belongs to another state backend is never touched or copied."""
 
-from gpufleet.clouds import RENTED, CloudAdapter, CloudError, adapter_for
-from gpufleet.clouds.base import BACKEND_TAG, OWNER_TAG, PROJECT_TAG, STACK_TAG, Tagged
+from gpufleet.clouds import CloudError, adapter_with, provider_of, rented
+from gpufleet.clouds.base import BACKEND_TAG, OWNER_TAG, PROJECT_TAG, STACK_TAG, Account, Tagged
 from gpufleet.errors import BadInput
 from gpufleet.progress import log
 from gpufleet.records.identity import backend_id
@@ -20,22 +20,23 @@ def own_tags(stack: Stack, placement: Placement) -> dict[str, str] | None:
     return tags if placement.backend_id == tags[BACKEND_TAG] else None
 
 
-def carries(resource: Tagged, tags: dict[str, str], cloud: CloudAdapter) -> bool:
+def carries(resource: Tagged, tags: dict[str, str], cloud: Account) -> bool:
     return all(resource.tags.get(key) == cloud.tag_value(value) for key, value in tags.items())
 
 
-def tagged_with(tags: dict[str, str], cloud: CloudAdapter, *regions: str) -> list[Tagged]:
+def tagged_with(tags: dict[str, str], cloud: Account, *regions: str) -> list[Tagged]:
     return [r for region in regions for r in cloud.tagged(region) if carries(r, tags, cloud)]
 
 
 def refuse_if_up_elsewhere(stack: Stack, placement: Placement | None) -> None:
     """A stack file that came from a colleague names their backend, and perhaps their fleet."""
-    if placement is None or placement.cloud not in RENTED:
+    if placement is None or placement.cloud not in rented():
         return
     if placement.backend_id in (None, backend_id(stack.backend.records)):
         return
-    # On AWS, the caller's own account: in another, a second fleet duplicates nothing.
-    cloud = adapter_for(placement.cloud, None if placement.cloud == "aws" else placement.project)
+    # Without projects, the caller's own account: in another, a second fleet duplicates nothing.
+    has_projects = provider_of(placement.cloud).has_projects
+    cloud = adapter_with(Account, placement.cloud, placement.project if has_projects else None)
     tags = tags_of(stack, placement.backend_id)
     if not cloud.has_credentials():
         log.warning("this placement came from another state backend, and may be up under it")

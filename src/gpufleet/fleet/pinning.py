@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpufleet.clouds import CloudAdapter, CloudError, adapter_for
+from gpufleet.clouds import CloudAdapter, CloudError, adapter_for, provider_of
 from gpufleet.fleet.standing import Standing
 from gpufleet.home import owner
 from gpufleet.market.catalog import Catalog
@@ -30,25 +30,21 @@ def pinned(
     keep_identity: bool = False,
 ) -> Placement:
     """Keeps every earlier pin that still applies: a new one would replace running nodes."""
-    if new.cloud == "local":
+    provider = provider_of(new.cloud)
+    if provider.node == "folder":
         return new
     old, fleet = file.placement, file.fleet
     earlier = [p for p in (old, standing.placement) if p and p.cloud == new.cloud]
     identity = _identity(old, fleet, standing, records, keep_identity)
-    if new.cloud == "pool":
+    if provider.node == "borrowed":
         return new.model_copy(update={**identity, "ssh_key": None})
 
-    on_aws = new.cloud == "aws"
-    # An AWS fleet goes to the caller's account, unless it already stands in one.
-    binding = [p for p in earlier if not on_aws or p is standing.placement]
-    project = next((p.project for p in binding if p.project), None)
-    project = project if on_aws else fleet.gcp.project or project
+    # Without projects, a fleet goes to the caller's account, unless it already stands in one.
+    binding = [p for p in earlier if provider.has_projects or p is standing.placement]
+    project = provider.project_of(fleet) or next((p.project for p in binding if p.project), None)
     cloud = adapter_for(new.cloud, project)
     nearby = [p for p in earlier if p.region == new.region]
-    own_network, own_image = (
-        on_aws and fleet.aws.vpc_id,
-        fleet.aws.images if on_aws else fleet.gcp.image,
-    )
+    own_network, own_image = not provider.pins_zones(fleet), not provider.default_image(fleet)
     zones = in_background(lambda: () if own_network else _zones(new, nearby, catalog, cloud))
     account = in_background(lambda: _if_answered(cloud.project))
     return new.model_copy(

@@ -10,8 +10,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
-from gpufleet.clouds import RENTED, CloudError, adapter_for
-from gpufleet.clouds.base import has_ended
+from gpufleet.clouds import CloudError, adapter_for, adapter_with, rented
+from gpufleet.clouds.base import Account, has_ended
 from gpufleet.fleet.ownership import own_tags
 from gpufleet.parallel import each
 from gpufleet.progress import log
@@ -65,6 +65,10 @@ def wait_for_ending_machines(
 def ending_machines(stack: Stack, where: Placement) -> set[str]:
     """Returns the ids of the stack's machines in that region that the cloud is ending."""
     with suppress(CloudError):  # whatever is asked of the cloud next will say more
-        if where.cloud in RENTED and (tags := own_tags(stack, where)):
-            return set(adapter_for(where.cloud, where.project).ending_machines(where.region, tags))
+        if where.cloud in rented() and (tags := own_tags(stack, where)):
+            return set(
+                adapter_with(Account, where.cloud, where.project).ending_machines(
+                    where.region, tags
+                )
+            )
     return set()

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from gpufleet.clouds import RENTED, CloudError, adapter_for, pool
-from gpufleet.clouds.base import ENDED, LISTING_LAG_SECONDS, SHARED_FILES, has_ended
+from gpufleet.clouds import CloudError, adapter_for, adapter_with, provider_of, rented
+from gpufleet.clouds.base import ENDED, LISTING_LAG_SECONDS, SHARED_FILES, Account, has_ended
+from gpufleet.clouds.provider import ListsMachines
 from gpufleet.fleet.kept_files import take_back_kept_files
 from gpufleet.fleet.ownership import own_tags, tagged_with
 from gpufleet.fleet.releasing import (
@@ -65,8 +66,8 @@ def destroy(stack: Stack, state: StackState, only: Sequence[str] | None = None) 
         if hosts:
             state = release_machines(stack, state, hosts)
         wait_for_ending_machines(stack, [fleet.placement for fleet in doomed])
-    if any(fleet.placement.cloud == "gcp" and fleet.hosts for fleet in state.fleets):
-        stack.refresh(local=False)  # Google's provider fails to delete a machine that is gone
+    if any(f.hosts and provider_of(f.placement.cloud).refresh_before_destroy for f in state.fleets):
+        stack.refresh(local=False)
         return _destroy(stack, state, only, _left_of(only, state, stack.state()))
     try:
         _destroy(stack, state, only, only)
@@ -111,8 +112,8 @@ def delete_unrecorded_machines(stack: Stack, state: StackState) -> set[str]:
     deleted: set[str] = set()
     for fleet in state.fleets:
         where = fleet.placement
-        if where.cloud in RENTED and (tags := own_tags(stack, where)):
-            cloud = adapter_for(where.cloud, where.project)
+        if where.cloud in rented() and (tags := own_tags(stack, where)):
+            cloud = adapter_with(Account, where.cloud, where.project)
             machines = [r for r in tagged_with(tags, cloud, where.region) if r.machine]
             if unrecorded := [m for m in machines if m.id not in state.resource_ids]:
                 log.info("  ending %s, which the state lacks", ", ".join(m.id for m in unrecorded))
@@ -144,11 +145,14 @@ def _delete_machines_asked_for(stack: Stack, state: StackState) -> None:
 def forget_unreachable_leases(stack: Stack) -> None:
     """For a pool machine that is gone for good, and so can never give its lease back."""
     for fleet in (stack.state() or StackState()).fleets:
-        ids = [machine.id for machine in fleet.machines if fleet.placement.cloud == "pool"]
-        states = pool.PoolAdapter().machine_states("pool", ids)
+        where = fleet.placement
+        if not isinstance(provider := provider_of(where.cloud), ListsMachines):
+            continue
+        ids = [machine.id for machine in fleet.machines]
+        states = adapter_for(where.cloud).machine_states(where.region, ids)
         for machine in (m for m in fleet.machines if states.get(m.id) == "unknown"):
             stack.forget([machine.urn])
-            left = f"{pool.LEASE} and ~/{pool.folder_of(machine.id)}"
+            left = provider.left_on(machine.id)
             log.warning("forgot node %d; if it comes back, remove %s there", machine.rank, left)
 
 
@@ -178,19 +182,17 @@ def _delete_all_but(
 ) -> None:
     where = fleet.placement
     if (tags := own_tags(stack, where)) is None:
-        if where.cloud != "local":
+        if not provider_of(where.cloud).simulated:
             log.warning(
                 "the fleet's tags do not name this state backend, so nothing is deleted by them. "
                 "Look in %s for machines of the stack %s that the killed update left behind.",
                 *(where.region, stack.name),
             )
         return
-    for rank, host in enumerate(where.hosts):
-        node = pool.node_id(where.backend_id or "", stack.project, stack.name, rank, host)
-        if node not in keep:
-            pool.release(node)
-    if where.cloud in RENTED:
-        cloud = adapter_for(where.cloud, where.project)
+    if isinstance(provider := provider_of(where.cloud), ListsMachines):
+        provider.release_all_but(keep, where, stack.project, stack.name)
+    if where.cloud in rented():
+        cloud = adapter_with(Account, where.cloud, where.project)
         found = tagged_with(tags, cloud, where.region, "global")
         if fleet.shared_storage != "scratch" and not state.was_making_files:
             # Files that the killed update did not ask for are those of an earlier fleet.

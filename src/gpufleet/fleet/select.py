@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from gpufleet.clouds import provider_of
 from gpufleet.fleet.choice import Selection, choose
 from gpufleet.fleet.kept_files import retain_or_warn
 from gpufleet.fleet.ownership import refuse_if_up_elsewhere
@@ -17,7 +18,6 @@ from gpufleet.parallel import in_background
 from gpufleet.progress import log
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.stack_file import read_stack_file
-from gpufleet.spec.terms import RENTED
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.project import Project
 from gpufleet.stack.pulumi_cli import Stack
@@ -57,5 +57,5 @@ def select(
 
 
 def warn_of_unused_settings(fleet: Fleet) -> None:
-    if fleet.idle_timeout and (own := [cloud for cloud in fleet.clouds if cloud not in RENTED]):
+    if fleet.idle_timeout and (own := [c for c in fleet.clouds if not provider_of(c).poweroff]):
         log.warning("idle_timeout ends only rented nodes, not %s ones", " or ".join(own))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from gpufleet.clouds import RENTED, CloudError, adapter_for
+from gpufleet.clouds import CloudError, adapter_for, adapter_with, rented
+from gpufleet.clouds.base import StopsAndStarts
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.launch_options import LaunchOptions
 from gpufleet.progress import counted, log, step
@@ -101,10 +102,12 @@ def _stopped(fleet: BuiltFleet) -> list[str]:
 
 def _start(stack: Stack, fleet: BuiltFleet, ids: list[str]) -> None:
     where = fleet.placement
-    if where.cloud in RENTED:  # noted first, so that a kill cannot leave stale addresses unnoticed
+    if (
+        where.cloud in rented()
+    ):  # noted first, so that a kill cannot leave stale addresses unnoticed
         stack.backend.records.put(_note(stack), b"")
     with step(f"Starting {counted(len(ids), 'stopped machine')} of {stack.name}"):
-        adapter_for(where.cloud, where.project).start_machines(where.region, ids)
+        adapter_with(StopsAndStarts, where.cloud, where.project).start_machines(where.region, ids)
 
 
 def _has_stale_addresses(stack: Stack) -> bool:

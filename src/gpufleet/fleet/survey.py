@@ -4,16 +4,16 @@ import time
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 
-from gpufleet.clouds import RENTED, adapter_for, pool
-from gpufleet.clouds.base import TryElsewhere
+from gpufleet.clouds import adapter_for, provider_of, providers, rented
+from gpufleet.clouds.base import GivesSignals, TryElsewhere
+from gpufleet.clouds.provider import ListsMachines, Provider
 from gpufleet.fleet.history import evidence
 from gpufleet.home import home
 from gpufleet.market.appraisal import Survey
 from gpufleet.market.need import Need
 from gpufleet.market.offer import Offer
-from gpufleet.market.pool import pool_offers
 from gpufleet.market.ranking import NoMatch, candidates
-from gpufleet.market.rates import RATES, Rates
+from gpufleet.market.rates import Rates
 from gpufleet.market.signals import Refusal, Scope, Signal, Signals
 from gpufleet.market.sources import load_catalog
 from gpufleet.parallel import each
@@ -45,7 +45,7 @@ def take_survey(
     prices = load_catalog(fleet.clouds, catalog)
     survey = Survey(prices, refusals=_recent_refusals(stack.backend.records), rates=current_rates())
     survey = with_pool(survey, fleet, stack, old)
-    if not any(cloud in RENTED for cloud in prices.clouds):
+    if not any(cloud in rented() for cloud in prices.clouds):
         return survey
     survey = replace(survey, history=evidence(stack.backend.records, fleet.nodes))
     if catalog and not launching:
@@ -56,24 +56,25 @@ def take_survey(
 
 
 def with_pool(survey: Survey, fleet: Fleet, stack: Stack, old: Placement | None) -> Survey:
-    """Asks the pool's machines which of them are free."""
-    if "pool" not in fleet.clouds:
-        return survey
-    held, backend = old.hosts if old else (), backend_id(stack.backend.records)
-    ours = [pool.node_id(backend, stack.project, stack.name, *entry) for entry in enumerate(held)]
-    taken = pool.obstacles([machine.host for machine in fleet.pool], ours)
-    for host, reason in taken.items():
-        log.info("Passing over %s: %s", host, reason.removeprefix(f"{host}: "))
-    return replace(survey, catalog=replace(survey.catalog, own=pool_offers(fleet, taken, held)))
+    """Asks the machines that the fleet lists which of them are free."""
+    held, own = old.hosts if old else (), list[Offer]()
+    for provider in map(provider_of, dict.fromkeys(fleet.clouds)):
+        if isinstance(provider, ListsMachines):
+            backend = backend_id(stack.backend.records)
+            taken = provider.taken(fleet, held, backend, stack.project, stack.name)
+            for host, reason in taken.items():
+                log.info("Passing over %s: %s", host, reason.removeprefix(f"{host}: "))
+            own += provider.offers(fleet, taken, held)
+    return replace(survey, catalog=replace(survey.catalog, own=own))
 
 
 def current_rates() -> dict[str, Rates]:
     overrides = read_rate_overrides(home() / "rates.yaml")
-    return {cloud: rates._replace(**overrides.get(cloud, {})) for cloud, rates in RATES.items()}
+    return {p.name: p.rates._replace(**overrides.get(p.name, {})) for p in providers()}
 
 
 def remember_refusal(records: Store, error: TryElsewhere) -> None:
-    if error.scope.cloud != "pool":  # its machines are asked afresh every time
+    if provider_of(error.scope.cloud).node != "borrowed":  # those are asked afresh every time
         now = time.time()
         until = now + COOL_DOWN_SECONDS[error.cause]
         refusals.remember(
@@ -99,9 +100,8 @@ def _signals(
         offers = candidates(survey.catalog, Need.of(fleet))
     except NoMatch:
         return Signals()  # the choice will say so
-    project = fleet.gcp.project or (old.project if old and old.cloud == "gcp" else None)
     clouds = {
-        name: adapter_for(name, project if name == "gcp" else None)
+        name: adapter_for(name, _project(provider_of(name), fleet, old))
         for name in {offer.cloud for offer in offers}
     }
     # With none to go to, the launch is left to say what the provider makes of the credentials.
@@ -114,14 +114,19 @@ def _signals(
             return Signals(
                 {offer.place: shut for offer in there}, (f"skipping {name}: {shut.unavailable}",)
             )
-        return clouds[name].observe(
-            _worth_asking_about(there, fleet, old), fleet.nodes, prices=prices
-        )
+        if not isinstance(cloud := clouds[name], GivesSignals):
+            return Signals()
+        return cloud.observe(_worth_asking_about(there, fleet, old), fleet.nodes, prices=prices)
 
     answers = each(observe, sorted(clouds))
     for note in (note for answer in answers for note in answer.notes):
         log.warning("%s", note)
     return Signals({place: s for answer in answers for place, s in answer.by_place.items()})
+
+
+def _project(provider: Provider, fleet: Fleet, old: Placement | None) -> str | None:
+    earlier = old.project if old and old.cloud == provider.name and provider.has_projects else None
+    return provider.project_of(fleet) or earlier
 
 
 def _worth_asking_about(offers: list[Offer], fleet: Fleet, old: Placement | None) -> list[Offer]:

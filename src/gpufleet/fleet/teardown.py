@@ -1,6 +1,7 @@
 """Ends a fleet's bill."""
 
-from gpufleet.clouds import CloudError, adapter_for
+from gpufleet.clouds import CloudError, adapter_with, provider_of, rented
+from gpufleet.clouds.base import Account
 from gpufleet.fleet.ownership import own_tags
 from gpufleet.fleet.repair import delete_unrecorded_machines, destroy, settled_state
 from gpufleet.fleet.standing import read_standing
@@ -49,9 +50,10 @@ def _delete_unrecorded(stack: Stack, state: StackState) -> None:
 def _end_machines(stack: Stack, fleet: BuiltFleet) -> None:
     """Without Pulumi, so that most of the bill stops even though the destroy has failed."""
     where = fleet.placement
-    if tags := own_tags(stack, where):
+    if where.cloud in rented() and (tags := own_tags(stack, where)):
+        cloud = adapter_with(Account, where.cloud, where.project)
         try:
-            if ended := adapter_for(where.cloud, where.project).end_machines(where.region, tags):
+            if ended := cloud.end_machines(where.region, tags):
                 log.warning("the destroy failed, so ending %s directly", ", ".join(ended))
         except CloudError as error:
             log.warning("could not end the machines: %s", error)
@@ -60,5 +62,5 @@ def _end_machines(stack: Stack, fleet: BuiltFleet) -> None:
 def _what_is_left(stack: Stack) -> str:
     state = stack.state() or StackState()
     left = f"Still there, and perhaps billing: {', '.join(sorted(state.resource_ids)) or 'nothing'}"
-    in_pool = any(fleet.placement.cloud == "pool" for fleet in state.fleets)
+    in_pool = any(provider_of(fleet.placement.cloud).node == "borrowed" for fleet in state.fleets)
     return left + ("\nIf a machine is gone for good, pass --forget-unreachable." if in_pool else "")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpufleet.agent import layout
+from gpufleet.clouds import rented
 from gpufleet.control.named_fleet import NamedFleet
 from gpufleet.errors import BadInput
 from gpufleet.fleet.deploy import deploy
@@ -16,7 +17,6 @@ from gpufleet.interactive import on_node
 from gpufleet.progress import duration, log, step
 from gpufleet.remote.connection import Unreachable
 from gpufleet.remote.sync import from_home, upload
-from gpufleet.spec.terms import RENTED
 
 Kind = Literal["jupyter", "tensorboard"]
 
@@ -127,4 +127,4 @@ def default_folder(kind: Kind, fleet: NamedFleet) -> str:
 def bills_for_ever(fleet: NamedFleet) -> bool:
     inventory, run = fleet.inventory, fleet.run
     limits = inventory.idle_timeout_seconds, inventory.max_lifetime_seconds, inventory.stop_at
-    return inventory.cloud in RENTED and not any(limits) and not (run and run.owns_fleet)
+    return inventory.cloud in rented() and not any(limits) and not (run and run.owns_fleet)

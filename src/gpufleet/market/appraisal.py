@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
+from gpufleet.clouds import providers
 from gpufleet.errors import GpufleetError
 from gpufleet.market.catalog import Catalog
 from gpufleet.market.costs import Estimate, estimate
@@ -11,7 +12,7 @@ from gpufleet.market.history import Evidence
 from gpufleet.market.need import Need
 from gpufleet.market.offer import Offer
 from gpufleet.market.ranking import candidates, narrowed
-from gpufleet.market.rates import RATES, Rates
+from gpufleet.market.rates import Rates
 from gpufleet.market.signals import Place, Quota, Refusal, Signal, Signals
 from gpufleet.spec.fleet import Fleet
 
@@ -30,7 +31,9 @@ class Survey:
     signals: Signals = field(default_factory=Signals)
     refusals: tuple[Refusal, ...] = ()
     """Recent ones, from earlier launches."""
-    rates: Mapping[str, Rates] = field(default_factory=lambda: RATES)
+    rates: Mapping[str, Rates] = field(
+        default_factory=lambda: {p.name: p.rates for p in providers()}
+    )
     today: date = field(default_factory=date.today)
     history: Mapping[Place, Evidence] = field(default_factory=dict)
 

@@ -9,10 +9,11 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from gpufleet.clouds import providers
 from gpufleet.errors import BadInput
 from gpufleet.files import read_text
 from gpufleet.market.catalog_numbers import decimal_mark_of, read_number
-from gpufleet.market.hardware import gcp_can_host_gpus
+from gpufleet.spec.terms import Gpu
 
 MAX_CATALOG_MIB = 256
 
@@ -46,6 +47,10 @@ class Row(NamedTuple):
     gpu_memory_gib: float | None
     capacity: float | None
 
+    @property
+    def gpu(self) -> Gpu | None:
+        return Gpu(self.gpu_name, self.gpu_count or 0) if self.gpu_name else None
+
 
 def read_rows(path: Path, *, gpus_only: bool = False) -> list[Row]:
     return parse_rows(read_text(path, MAX_CATALOG_MIB), str(path), gpus_only=gpus_only)
@@ -61,7 +66,9 @@ def parse_rows(text: str, source: str, *, gpus_only: bool = False) -> list[Row]:
     # Cells repeat thousands of times, so each distinct text is converted and stored once.
     number = cache(partial(read_number, decimal_mark=_decimal_mark(lines, delimiter)))
     lower, stripped, gpu_memory = cache(_lower), cache(str.strip), cache(_gpu_memory_gib)
-    can_host_gpus = cache(lambda machine: gcp_can_host_gpus(_lower(machine)))
+    can_host_gpus = cache(
+        lambda machine: any(p.attaches_gpus_to(_lower(machine)) for p in providers())
+    )
 
     first_heading = lines[header_index].partition(delimiter)[0].strip('"') or None
     rows = []

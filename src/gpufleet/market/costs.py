@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gpufleet.clouds import provider_of
 from gpufleet.market.history import Evidence
 from gpufleet.market.offer import Offer
 from gpufleet.market.rates import HOURS_PER_MONTH, Rates
@@ -72,7 +73,7 @@ def estimate(
         "interruptions": listed * (setbacks * RESTART_HOURS + refusals * REFUSAL_HOURS / hours),
         "moving": (_transfer_usd(fleet, offer, rates) + restarts * listed * RESTART_HOURS) / hours,
     }
-    paid_already = bool(reserved) or offer.cloud == "pool"
+    paid_already = bool(reserved) or offer.borrowed
     return Estimate(offer, terms, paid_already, fleet.speed_of(offer.gpu), evidence)
 
 
@@ -87,15 +88,10 @@ def overheads(fleet: Fleet, cloud: str, rate: Rates) -> dict[str, float]:
 
 
 def overheads_of(fleet: Fleet, cloud: str, rate: Rates) -> Overheads:
-    on_gcp = cloud == "gcp"
-    has_nat = not (fleet.gcp.network if on_gcp else fleet.aws.vpc_id)
-    has_jump_host = fleet.gcp.jump_host if on_gcp else has_nat or bool(fleet.aws.jump_subnet)
+    has_nat, has_jump_host, stored, iops = provider_of(cloud).extras(fleet)
     gateway = has_nat * (rate.nat_hour + rate.address_hour) + has_jump_host * (
         rate.jump_host_hour + rate.address_hour
     )
-    # Filestore bills its whole size, a terabyte at least, however little is in it.
-    stored = fleet.gcp.filestore_gib if on_gcp else fleet.expected_shared_gib
-    iops = fleet.aws.disk_iops if cloud == "aws" else None
     return Overheads(
         disk=disk_usd_per_hour(fleet.disk_gib, iops, rate),
         address=0 if fleet.private else rate.address_hour,

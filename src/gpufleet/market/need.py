@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
+from gpufleet.clouds import cloud_names, provider_of, providers
 from gpufleet.market import hardware
 from gpufleet.market.offer import Offer
-from gpufleet.spec.terms import CLOUDS, Cloud, Gpu, MarketChoice
+from gpufleet.spec.terms import Cloud, Gpu, MarketChoice
 
 if TYPE_CHECKING:
     from gpufleet.spec.fleet import Fleet
     from gpufleet.spec.placement import Placement
 
 _LEAST_MEMORY_GIB = 2
-_IO1_IOPS_PER_GIB = 50
-_AWS_TAG = re.compile(r"[\w .:/=+@-]*")  # what IAM and EFS allow; EC2 itself takes anything
 
 
 class Constraint(NamedTuple):
@@ -32,7 +29,7 @@ class Constraint(NamedTuple):
 
 @dataclass(frozen=True)
 class Need:
-    clouds: tuple[Cloud, ...] = CLOUDS
+    clouds: tuple[Cloud, ...] = field(default_factory=cloud_names)
     gpus: tuple[Gpu, ...] = ()
     market: MarketChoice | None = None
     regions: tuple[str, ...] = ("*",)
@@ -57,7 +54,7 @@ class Need:
             total_gpu_memory_gib=fleet.total_gpu_memory_gib,
             max_usd_per_hour=fleet.max_usd_per_hour,
             nodes=fleet.nodes,
-            extra=(*_cloud_constraints(fleet), *_image_constraints(fleet), *_aws_limits(fleet)),
+            extra=(*_cloud_constraints(fleet), *_image_constraints(fleet)),
         )
 
     def wants(self, gpu: Gpu | None) -> bool:
@@ -76,21 +73,21 @@ class Need:
         if not self.gpus:  # a job that was written for any GPU was not written for Arm
             yield Constraint(
                 "an x86-64 host, unless gpu names an Arm host's GPU",
-                lambda o: not (o.cloud == "aws" and o.gpu and hardware.aws_is_arm(o.machine)),
+                lambda o: not (o.gpu and provider_of(o.cloud).is_arm(o.machine)),
             )
         if self.market in ("spot", "on-demand"):
             yield Constraint(
-                f"market: {self.market}", lambda o: o.market == self.market or o.cloud == "pool"
+                f"market: {self.market}", lambda o: o.market == self.market or o.borrowed
             )
         yield Constraint(
             f"regions: {', '.join(self.regions)}",
-            lambda o: o.cloud == "pool" or any(fnmatchcase(o.region, g) for g in self.regions),
+            lambda o: o.borrowed or any(fnmatchcase(o.region, g) for g in self.regions),
             lambda offers: f"they are in {', '.join(sorted({o.region for o in offers}))}",
         )
         yield from self.extra
-        for field in ("gpu_memory_gib", "total_gpu_memory_gib", "cpus", "memory_gib"):
-            if minimum := getattr(self, field):
-                yield _at_least(field, minimum)
+        for name in ("gpu_memory_gib", "total_gpu_memory_gib", "cpus", "memory_gib"):
+            if minimum := getattr(self, name):
+                yield _at_least(name, minimum)
         yield Constraint(
             f"nodes: {self.nodes}",
             lambda o: o.capacity is None or o.capacity >= self.nodes,
@@ -145,49 +142,43 @@ def _at_least(field: str, minimum: float) -> Constraint:
 def _cloud_constraints(fleet: Fleet) -> Iterator[Constraint]:
     """What follows from the clouds' own rules: an image belongs to one region, for example."""
     if fleet.shared_storage != "none":
-        yield Constraint(f"shared_storage: {fleet.shared_storage}", lambda o: o.cloud != "pool")
-    yield Constraint(
-        "market: GCP sells its smaller A3 machines only as spot",
-        lambda o: o.market == "spot" or o.machine not in hardware.GCP_SPOT_ONLY,
-    )
-    yield Constraint(
-        "market: GCP sells A3 Ultra and A4 only as spot or into a reservation",
-        lambda o: (
-            o.market == "spot"
-            or o.machine not in hardware.GCP_SPOT_OR_RESERVED
-            or fleet.reservation_for(o.cloud, o.zone, o.machine, o.market) is not None
-        ),
-    )
+        label = f"shared_storage: {fleet.shared_storage}"
+        yield Constraint(label, lambda o: provider_of(o.cloud).has_shared_storage)
+    if fleet.max_lifetime:
+        endless = {
+            p.name for p in providers() if p.bills and not (p.poweroff or p.enforces_lifetime)
+        }
+        yield Constraint(
+            "max_lifetime",
+            lambda o: o.cloud not in endless,
+            lambda offers: f"a node on {offers[0].cloud} cannot end its own bill",
+        )
     if not (fleet.gpu or fleet.memory_gib):  # the very cheapest cannot even run `pip install`
         yield Constraint(
             f"memory_gib: {_LEAST_MEMORY_GIB}, the default for CPU nodes",
             lambda o: (o.memory_gib or _LEAST_MEMORY_GIB) >= _LEAST_MEMORY_GIB,
         )
-    images, subnets = fleet.aws.images, fleet.aws.subnets
-    if images:
-        label = f"aws.images: {', '.join(images)}"
-        yield Constraint(label, lambda o: o.cloud != "aws" or o.region in images)
-    if regions := fleet.gcp.subnets:
-        label = f"gcp.subnets: {', '.join(regions)}"
-        yield Constraint(label, lambda o: o.cloud != "gcp" or o.region in regions)
-    if subnets:
-        label = f"aws.subnets: {', '.join(subnets)}"
-        yield Constraint(label, lambda o: o.cloud != "aws" or o.zone in subnets)
+    for provider in providers():
+        yield from (_only_on(provider.name, rule) for rule in provider.constraints(fleet))
+
+
+def _only_on(cloud: Cloud, rule: Constraint) -> Constraint:
+    return rule._replace(accepts=lambda offer: offer.cloud != cloud or rule.accepts(offer))
 
 
 def _image_constraints(fleet: Fleet) -> Iterator[Constraint]:
     """Passes over what a cloud's default image cannot run on. The user's own image is trusted."""
-    own_images = {"aws": ("aws.images", fleet.aws.images), "gcp": ("gcp.image", fleet.gcp.image)}
-    settings = {cloud: setting for cloud, (setting, own) in own_images.items() if not own}
+    images = {p.name: image for p in providers() if (image := p.default_image(fleet))}
 
     def image_gib(offer: Offer) -> int:
-        return hardware.default_image_gib(offer.cloud, offer.gpu) if offer.cloud in settings else 0
+        image = images.get(offer.cloud)
+        return (image.gpu_gib if offer.gpu else image.cpu_gib) if image else 0
 
     yield Constraint(
         "a GPU that the default image has a driver for",
-        lambda o: o.cloud not in settings or not o.gpu or hardware.default_image_has_driver(o.gpu),
+        lambda o: o.cloud not in images or not o.gpu or hardware.default_image_has_driver(o.gpu),
         lambda offers: (
-            f"it has no driver for {offers[0].gpu}, so set {settings[offers[0].cloud]} to an "
+            f"it has no driver for {offers[0].gpu}, so set {images[offers[0].cloud].setting} to an "
             "image that has"
         ),
     )
@@ -196,26 +187,3 @@ def _image_constraints(fleet: Fleet) -> Iterator[Constraint]:
         lambda o: image_gib(o) <= fleet.disk_gib,
         lambda offers: f"the default image needs {min(map(image_gib, offers))} GiB",
     )
-
-
-def _aws_limits(fleet: Fleet) -> Iterator[Constraint]:
-    """Rules out what AWS would refuse only after the fleet's network is built."""
-
-    def not_on_aws(label: str, reason: str) -> Constraint:
-        return Constraint(label, lambda o: o.cloud != "aws", lambda _: reason)
-
-    iops = fleet.aws.disk_iops or 0
-    if (least_gib := math.ceil(iops / _IO1_IOPS_PER_GIB)) > fleet.disk_gib:
-        yield not_on_aws(
-            f"aws.disk_iops: {iops}", f"for that, disk_gib must be {least_gib} or more"
-        )
-    for key, value in fleet.tags.items():
-        if odd := [text for text in (key, value) if not _AWS_TAG.fullmatch(text)]:
-            reason = f'"{odd[0]}" may have only letters, digits, spaces and _.:/=+-@ on AWS'
-            yield not_on_aws(f"tags: {key}", reason)
-    if not fleet.private:
-        yield Constraint(
-            "private: false",
-            lambda o: o.machine not in hardware.AWS_SINGLE_INTERFACE_CARDS,
-            lambda offers: f"{offers[0].machine} can have no public address, so set private: true",
-        )

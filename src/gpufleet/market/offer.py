@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from gpufleet.clouds import provider_of
 from gpufleet.spec.terms import Cloud, Gpu, Market
 
 
@@ -35,7 +36,12 @@ class Offer(NamedTuple):
 
     @property
     def simulated(self) -> bool:
-        return self.cloud == "local"
+        return provider_of(self.cloud).simulated
+
+    @property
+    def borrowed(self) -> bool:
+        """Tells whether these are the user's own machines, which have no market or region."""
+        return provider_of(self.cloud).node == "borrowed"
 
     def as_json(self) -> dict[str, Any]:
         return {

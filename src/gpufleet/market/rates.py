@@ -21,11 +21,3 @@ class Rates(NamedTuple):
     to_internet_gib: float = 0
     fast_disk_gib_month: float = 0
     disk_iops_month: float = 0
-
-
-RATES: dict[str, Rates] = {
-    "aws": Rates(0.08, 0.005, 0.30, 0.045, 0.0113, 0.02, 0.09, 0.125, 0.065),
-    "gcp": Rates(0.10, 0.005, 0.16, 0.045, 0.0098, 0.02, 0.12),
-    "local": Rates(),
-    "pool": Rates(),
-}

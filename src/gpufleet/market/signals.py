@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpufleet.market.hardware import quota_family
+from gpufleet.clouds import provider_of
 from gpufleet.market.offer import Offer
 
 Place = tuple[str, ...]
@@ -65,7 +65,7 @@ class Scope:
     machine: str | None = None
     market: str | None = None
     family: str | None = None
-    """A `gpufleet.market.hardware.quota_family`."""
+    """A `Provider.quota_family`."""
     spared_machines: Sequence[str] = ()
 
     def covers(self, offer: Offer) -> bool:
@@ -78,7 +78,7 @@ class Scope:
             and self.market in (None, offer.market)
             and (
                 not self.family
-                or self.family == quota_family(offer.cloud, offer.machine, offer.gpu)
+                or self.family == provider_of(offer.cloud).quota_family(offer.machine, offer.gpu)
             )
         )
 

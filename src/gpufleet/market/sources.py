@@ -7,6 +7,8 @@ from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
+from gpufleet.clouds import provider_of
+from gpufleet.clouds.provider import ListsMachines
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.files import write_atomically
 from gpufleet.home import home
@@ -20,8 +22,6 @@ PUBLIC_CATALOG = (
 )
 FRESH_SECONDS = 6 * 3600
 DOWNLOAD_TIMEOUT_SECONDS = 20
-
-_SIMULATED = Path(__file__).with_name("local_cloud.csv")
 
 
 class _NoPrices(GpufleetError):
@@ -49,11 +49,13 @@ def load_catalog(
 
 def _price_list(cloud: Cloud, folder: Path | None, gpus_only: bool) -> PriceList:
     given = folder / cloud / "vms.csv" if folder else None
-    if cloud == "pool":
+    provider = provider_of(cloud)
+    if isinstance(provider, ListsMachines):
         return PriceList([], date.today())
-    if cloud == "local":
-        log.info("The local cloud's regions, prices and capacity are simulated.")
-        choices = (given, home() / "catalog" / "local" / "vms.csv", _SIMULATED)
+    if provider.simulated:
+        log.info("The %s cloud's regions, prices and capacity are simulated.", cloud)
+    if provider.price_list:
+        choices = (given, home() / "catalog" / cloud / "vms.csv", provider.price_list)
         return PriceList(read_rows(next(p for p in choices if p and p.exists())), date.today())
     if given is None:
         return _public(cloud, gpus_only)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from gpufleet.clouds import rented
+from gpufleet.clouds.resources import has_role, is_the_world
 from gpufleet.fleet.guards import described
 from gpufleet.market.need import offer_of
 from gpufleet.market.ranking import MIN_SAVING
@@ -16,11 +18,8 @@ from gpufleet.review.report import Cost, Finding
 from gpufleet.review.rules import DEFAULT_SEVERITY, Rules
 from gpufleet.review.steps import PulumiPlan, name_of
 from gpufleet.review.subjects import Subject
-from gpufleet.spec.terms import RENTED
 
 _SSH = range(22, 23)
-_FILES = re.compile(r"aws:efs/fileSystem:.*|gcp:filestore/instance:.*")
-_BUCKET = re.compile(r"(aws:s3|gcp:storage)/\w+:Bucket(V2)?")
 _NODE = re.compile(r".*-node-\d+")
 
 
@@ -101,7 +100,7 @@ def _limits(placed: Placed, rules: Rules) -> Iterator[_Breach]:
     fleet, placement = placed.fleet, placed.placement
 
     def forbidden(cloud: str, region: str) -> bool:
-        return cloud in RENTED and not any(fnmatchcase(region, glob) for glob in rules.regions)
+        return cloud in rented() and not any(fnmatchcase(region, glob) for glob in rules.regions)
 
     allowed = f"the allowed regions ({', '.join(rules.regions)})"
     if placement and forbidden(placement.cloud, placement.region):
@@ -121,9 +120,9 @@ def _resources(seen: Evidence, rules: Rules) -> Iterator[_Breach]:
     declared, fleet = seen.plan.declared, seen.after.fleet if seen.after else None
     opened = [(name_of(r), ports) for r in declared for ports in exposure.open_ports(r)]
     untagged = {tag for r in declared for tag in exposure.missing_tags(r, rules.required_tags)}
-    if fleet and not set(RENTED).isdisjoint(fleet.clouds):  # known even if the program fails
+    if fleet and not set(rented()).isdisjoint(fleet.clouds):  # known even if the program fails
         untagged |= set(rules.required_tags) - fleet.tags.keys()
-        if not declared and any(map(exposure.is_the_world, fleet.ssh_cidrs)):
+        if not declared and any(map(is_the_world, fleet.ssh_cidrs)):
             opened.append(("the fleet", _SSH))
     for name, ports in opened:
         if not set(ports) <= set(rules.public_ports or ()):
@@ -148,10 +147,10 @@ def _losses(seen: Evidence) -> Iterator[_Breach]:
         if change.operation in ("delete", "replace"):
             cause = f" ({', '.join(change.properties)} changes)" if change.properties else ""
             message = f"{change.name} is {change.operation}d{cause}, and all that it holds is lost"
-            if _FILES.fullmatch(change.type) and not (reason and change.name.endswith("-shared")):
+            if has_role(change.type, "files") and not (reason and change.name.endswith("-shared")):
                 ours = change.name.endswith("-shared")
                 yield _Breach("shared-storage-loss", message, mild=ours and kind == "scratch")
-            elif _BUCKET.fullmatch(change.type):
+            elif has_role(change.type, "bucket"):
                 yield _Breach("checkpoint-store-loss", message)
     old, new = seen.subject.before, seen.subject.after
     if old and not (old.problem or (new and new.problem)):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gpufleet.clouds import cloud_names
 from gpufleet.market.appraisal import Survey
 from gpufleet.market.rates import HOURS_PER_MONTH, Rates
 from gpufleet.review.placing import Placed, cost_of, fixed
@@ -12,7 +13,7 @@ from gpufleet.review.report import Cost
 from gpufleet.review.steps import Resource, name_of
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.placement import Placement
-from gpufleet.spec.terms import CLOUDS, Cloud
+from gpufleet.spec.terms import Cloud
 
 Prices = Callable[[frozenset[Cloud]], Survey]
 
@@ -63,7 +64,7 @@ def _owner(resource: Resource) -> tuple[Cloud, str] | None:
     """Return the cloud and kind of the outermost component that is the resource or holds it."""
     for token in resource["urn"].split("::")[2].split("$"):
         if found := _COMPONENT.fullmatch(token):
-            return next(((cloud, found[2]) for cloud in CLOUDS if cloud == found[1]), None)
+            return next(((cloud, found[2]) for cloud in cloud_names() if cloud == found[1]), None)
     return None
 
 

@@ -5,13 +5,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpufleet.clouds import rented
 from gpufleet.errors import GpufleetError
 from gpufleet.remote.connection import last_line
 from gpufleet.review import stand_in
 from gpufleet.review.program import Program
 from gpufleet.review.replacements import is_known
 from gpufleet.review.steps import PulumiPlan, Resource, Step, changes_in, declared_in, deletion_of
-from gpufleet.spec.terms import RENTED
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.state_files import BY_PROJECT, META, state_key
 from gpufleet.store import FolderStore
@@ -85,7 +85,7 @@ def _as_state(resources: Sequence[Resource], program: Program) -> Iterator[Resou
         if resource.get("custom"):
             built["id"] = stand_in.made_up_id(resource["urn"], _BASE)
             built["outputs"] = inputs = resource.get("inputs", {})
-            if resource["type"].partition(":")[0] in RENTED:
+            if resource["type"].partition(":")[0] in rented():
                 built["outputs"] = stand_in.made_up_outputs(built["id"], inputs)
         seen.add(resource["urn"])
         yield built

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpufleet.clouds import adapter_for
+from gpufleet.clouds import adapter_for, provider_of, providers
 from gpufleet.control.names import runs_on
 from gpufleet.errors import GpufleetError
 from gpufleet.fleet.standing import Standing, standing_of
@@ -16,7 +16,6 @@ from gpufleet.review.steps import (
     deletion_of,
     drift_in,
 )
-from gpufleet.spec.terms import RENTED
 from gpufleet.stack.backend import Backend
 from gpufleet.stack.pulumi_cli import Stack
 from gpufleet.stack.state import parse_state
@@ -49,10 +48,10 @@ def compare(backend: Backend, recorded: Recorded, after: Program | None) -> Pulu
         return PulumiPlan("live", changes_in(deletion_of(existing)), existing=existing)
     types = {resource["type"].partition(":")[0] for resource in existing}
     clouds = {p.cloud for p in (recorded.standing.placement, after.placement) if p}
-    clouds.update(cloud for cloud in RENTED if cloud in types)
+    clouds.update(p.name for p in providers() if p.sdk and p.name in types)
     for cloud in clouds:
         if not adapter_for(cloud).has_credentials():
             raise GpufleetError(f"there are no {cloud} credentials")
-    steps = after.preview_live(backend, needs_no_plugin=clouds.isdisjoint(RENTED))
+    steps = after.preview_live(backend, needs_no_plugin=not any(provider_of(c).sdk for c in clouds))
     drift = drift_in(existing, steps)
     return PulumiPlan("live", changes_in(steps), declared_in(steps), drift, existing=existing)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from gpufleet.clouds import provider_of, providers
+from gpufleet.clouds.provider import ListsMachines
 from gpufleet.fleet.choice import Selection, choose
-from gpufleet.fleet.guards import described
+from gpufleet.fleet.guards import described, in_another_project
 from gpufleet.fleet.pinning import is_ordinary_zone
 from gpufleet.fleet.standing import Standing
 from gpufleet.market.appraisal import NoPlace, Survey
@@ -13,7 +15,6 @@ from gpufleet.market.catalog import Catalog
 from gpufleet.market.costs import overheads
 from gpufleet.market.need import Need, offer_of
 from gpufleet.market.offer import Offer
-from gpufleet.market.pool import pool_offers
 from gpufleet.market.ranking import NoMatch, candidates
 from gpufleet.market.rates import HOURS_PER_MONTH
 from gpufleet.review.report import Cheaper, Cost
@@ -41,7 +42,7 @@ class Placed:
 
 
 def place(fleet: Fleet, written: Placement | None, standing: Standing, survey: Survey) -> Placed:
-    own = pool_offers(fleet, (), written.hosts if written else ())
+    own = _listed_offers(fleet, (), written.hosts if written else ())
     catalog, need = replace(survey.catalog, own=own), Need.of(fleet)
     unmet = [*need.unmet_by(written), *_unmet_in_pool(fleet, written)] if written else []
     kept = None if unmet else written
@@ -67,7 +68,7 @@ def fixed(fleet: Fleet, placement: Placement, survey: Survey) -> Placed:
     """Return a fleet whose program names its place, so that it goes nowhere else."""
     where = {"clouds": (placement.cloud,), "market": placement.market}
     fleet = fleet.model_copy(update=where)
-    catalog = replace(survey.catalog, own=pool_offers(fleet, (), placement.hosts))
+    catalog = replace(survey.catalog, own=_listed_offers(fleet, (), placement.hosts))
     return Placed(fleet, placement, (), placement, _listed(catalog, placement))
 
 
@@ -91,7 +92,7 @@ def cost_of(placed: Placed, survey: Survey) -> Cost:
     gpu = f" ({placement.gpu})" if placement.gpu else ""
     return Cost(
         fleet=f"{fleet.nodes} x {described(placement)}{gpu}",
-        simulated=placement.cloud == "local",
+        simulated=provider_of(placement.cloud).simulated,
         items={
             "nodes": None if price is None else round(price * fleet.nodes, 6),
             **{name: round(usd, 6) for name, usd in extras.items()},
@@ -107,7 +108,7 @@ def cost_of(placed: Placed, survey: Survey) -> Cost:
 
 def with_pins(new: Placement, earlier: Sequence[Placement | None], catalog: Catalog) -> Placement:
     """Fills in what `select` would carry over, without asking a cloud or making a key."""
-    if new.cloud == "local":
+    if provider_of(new.cloud).simulated:
         return new
     alike = [each for each in (new, *earlier) if each and each.cloud == new.cloud]
     nearby = [each for each in alike if each.region == new.region]
@@ -126,7 +127,7 @@ def _selection(
     fleet: Fleet, old: Placement | None, standing: Standing, survey: Survey
 ) -> Selection:
     """Beside the shared files if it can be. If not, the checks say what the move loses."""
-    if standing.placement and fleet.gcp.project in (None, standing.placement.project):
+    if standing.placement and not in_another_project(fleet, standing.placement):
         with suppress(NoMatch, NoPlace):
             return choose(fleet, old, standing, survey)
     return choose(fleet, old, Standing(), survey)
@@ -141,6 +142,11 @@ def _listed(catalog: Catalog, placement: Placement) -> Offer | None:
 
 
 def _unmet_in_pool(fleet: Fleet, written: Placement) -> list[str]:
-    hosts = {machine.host for machine in fleet.pool}
-    fits = len(written.hosts) == fleet.nodes and hosts >= set(written.hosts)
-    return [] if fits or written.cloud != "pool" else [f"nodes: {fleet.nodes}, from the pool"]
+    provider = provider_of(written.cloud)
+    fits = not isinstance(provider, ListsMachines) or provider.fits(fleet, written)
+    return [] if fits else [f"nodes: {fleet.nodes}, from the {written.cloud}"]
+
+
+def _listed_offers(fleet: Fleet, taken: Sequence[str], held: Sequence[str] = ()) -> list[Offer]:
+    listers = (provider for provider in providers() if isinstance(provider, ListsMachines))
+    return [offer for provider in listers for offer in provider.offers(fleet, taken, held)]

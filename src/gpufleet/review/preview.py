@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from gpufleet.clouds import provider_of
+from gpufleet.clouds.provider import Provider
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.fleet.survey import current_rates
 from gpufleet.market.appraisal import Survey
@@ -129,7 +131,11 @@ def _survey(folder: Path | None, clouds: frozenset[Cloud]) -> Survey:
     if folder and not folder.is_dir():
         raise BadInput(f"{folder} is not a folder; a catalog folder holds <cloud>/vms.csv")
     if folder:
-        lacking = {c for c in clouds & {"aws", "gcp"} if not (folder / c / "vms.csv").exists()}
+        lacking = {
+            c
+            for c in clouds
+            if _is_priced_publicly(provider_of(c)) and not (folder / c / "vms.csv").exists()
+        }
         for cloud in sorted(lacking):
             log.warning("no %s prices: %s does not exist", cloud, folder / cloud / "vms.csv")
         clouds -= lacking
@@ -141,3 +147,7 @@ def _survey(folder: Path | None, clouds: frozenset[Cloud]) -> Survey:
         log.warning("%s", error)
         catalog = Catalog({})
     return Survey(catalog, rates=current_rates())
+
+
+def _is_priced_publicly(provider: Provider) -> bool:
+    return provider.bills and not provider.price_list

@@ -10,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+from gpufleet.clouds import provider_of
 from gpufleet.errors import BadInput
 from gpufleet.files import read_text
 from gpufleet.review.replacements import SECRET
@@ -51,10 +52,9 @@ class Program:
         if self.fleet is None or self.placement is None:
             return settings
         placement = {**_UNPINNED, **self.placement.as_written()}
-        if self.placement.cloud == "gcp":
-            placement["project"] = (
-                self.fleet.gcp.project or self.placement.project or "not-selected-yet"
-            )
+        if (provider := provider_of(self.placement.cloud)).has_projects:
+            named = provider.project_of(self.fleet)
+            placement["project"] = named or self.placement.project or "not-selected-yet"
         ours = {
             FLEET_KEY: self.fleet.model_dump(mode="json", exclude_defaults=True),
             PLACEMENT_KEY: placement,

@@ -5,62 +5,24 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gpufleet.clouds.resources import resource_rules
+
 SECRET = "[secret]"
 
 # What names a resource or says where it is.
 _IDENTITY = """accountId availabilityZone availabilityZoneId bucket location name namePrefix network
     project region subnetId vpcId zone"""
-# Beyond those, for every type that the components declare.
-_FORCING = {
-    "aws:ebs/volume:Volume": "encrypted kmsKeyId snapshotId",
-    "aws:ec2/eip:Eip": "domain",
-    "aws:ec2/eipAssociation:EipAssociation": "allocationId instanceId networkInterfaceId",
-    "aws:ec2/instance:Instance": """ami associatePublicIpAddress ebsBlockDevices
-        instanceMarketOptions keyName launchTemplate placementGroup privateIp
-        rootBlockDevice.encrypted rootBlockDevice.kmsKeyId""",
-    "aws:ec2/internetGateway:InternetGateway": "",
-    "aws:ec2/keyPair:KeyPair": "keyName publicKey",
-    "aws:ec2/launchTemplate:LaunchTemplate": "",
-    "aws:ec2/natGateway:NatGateway": "allocationId connectivityType",
-    "aws:ec2/placementGroup:PlacementGroup": "strategy",
-    "aws:ec2/route:Route": "destinationCidrBlock routeTableId",
-    "aws:ec2/routeTable:RouteTable": "",
-    "aws:ec2/routeTableAssociation:RouteTableAssociation": "gatewayId",
-    "aws:ec2/securityGroup:SecurityGroup": "description",
-    "aws:ec2/subnet:Subnet": "cidrBlock",
-    "aws:ec2/vpc:Vpc": "cidrBlock",
-    "aws:ec2/vpcEndpoint:VpcEndpoint": "serviceName vpcEndpointType",
-    "aws:efs/fileSystem:FileSystem": """availabilityZoneName creationToken encrypted kmsKeyId
-        performanceMode""",
-    "aws:efs/mountTarget:MountTarget": "fileSystemId ipAddress",
-    "aws:iam/instanceProfile:InstanceProfile": "path",
-    "aws:iam/role:Role": "path",
-    "aws:iam/rolePolicy:RolePolicy": "role",
-    "aws:s3/bucket:Bucket": "bucketPrefix objectLockEnabled",
-    "gcp:compute/firewall:Firewall": "direction",
-    "gcp:compute/instance:Instance": """bootDisk description guestAccelerators hostname
-        metadataStartupScript reservationAffinity scratchDisks""",
-    "gcp:compute/instanceTemplate:InstanceTemplate": """description disks machineType
-        networkInterfaces""",
-    "gcp:compute/network:Network": "autoCreateSubnetworks description",
-    "gcp:compute/resourcePolicy:ResourcePolicy": "description groupPlacementPolicy",
-    "gcp:compute/router:Router": "",
-    "gcp:compute/routerNat:RouterNat": "router",
-    "gcp:compute/subnetwork:Subnetwork": "description ipCidrRange",
-    "gcp:filestore/instance:Instance": "fileShares.name kmsKeyName networks protocol tier",
-    "gcp:serviceaccount/account:Account": "",
-    "gcp:storage/bucket:Bucket": "",
-    "gcp:storage/bucketIAMMember:BucketIAMMember": "condition member role",
-}
 
 
 def is_known(kind: str) -> bool:
-    return kind in _FORCING or not kind.startswith(("aws:", "gcp:"))
+    rules = resource_rules().get(kind.partition(":")[0])
+    return not rules or kind in rules.forcing
 
 
 def differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, bool]:
     """Each property that differs, and whether that forces a replacement."""
-    names = f"{_IDENTITY} {_FORCING.get(kind, '')}".split()
+    own = (rules.forcing.get(kind, "") for rules in resource_rules().values())
+    names = " ".join([_IDENTITY, *own]).split()
     if new.get("userDataReplaceOnChange"):
         names += ["userData", "userDataBase64"]
     forcing = re.compile(rf"({'|'.join(map(re.escape, names))})($|[.\[])")

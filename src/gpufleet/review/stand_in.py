@@ -21,8 +21,8 @@ from google.protobuf import empty_pb2, json_format, struct_pb2  # type: ignore[i
 from pulumi.runtime.proto import plugin_pb2, provider_pb2_grpc
 from pulumi.runtime.proto import provider_pb2 as pb
 
+from gpufleet.clouds import providers
 from gpufleet.review.replacements import differences
-from gpufleet.spec.terms import RENTED
 
 _plain = json_format.MessageToDict
 _UPDATE = pb.PropertyDiff(kind=pb.PropertyDiff.UPDATE)
@@ -66,7 +66,7 @@ def plugins(folder: Path, side: str) -> Iterator[Path]:
     provider_pb2_grpc.add_ResourceProviderServicer_to_server(_Provider(side), server)
     port = server.add_insecure_port("127.0.0.1:0")
     folder.mkdir()
-    for cloud in RENTED:
+    for cloud in (provider.name for provider in providers() if provider.sdk):
         plugin = folder / f"pulumi-resource-{cloud}"
         plugin.write_text(f"#!/bin/sh\necho {port}\nread -r until_pulumi_ends\n")
         plugin.chmod(0o755)

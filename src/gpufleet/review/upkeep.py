@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpufleet.clouds import provider_of
 from gpufleet.control.names import runs_on
 from gpufleet.fleet.guards import described
 from gpufleet.fleet.recording import write_placement
@@ -37,7 +38,7 @@ def reselect(project: Project, catalog: Path | None) -> Iterator[str]:
     backend = Backend.current(project)
     for name in project.stack_names():
         file = read_stack_file(project.stack_file(name))
-        if (old := file.placement) is None or old.cloud == "pool":
+        if (old := file.placement) is None or provider_of(old.cloud).node == "borrowed":
             continue
         if runs_on(Stack(backend, project.name, name)):
             log.info("%s is running a job, and stays.", name)

@@ -3,6 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
+from gpufleet.clouds import provider_of
 from gpufleet.spec.terms import Cloud
 
 BUCKETS_PROJECT = "gpufleet-buckets"
@@ -11,7 +12,7 @@ BUCKETS_PROJECT = "gpufleet-buckets"
 class DefaultBucket(NamedTuple):
     cloud: Cloud
     account: str
-    """The AWS account, or the GCP project."""
+    """Or the project."""
     region: str
     backend_id: str
 
@@ -23,4 +24,6 @@ class DefaultBucket(NamedTuple):
 
     @property
     def url(self) -> str:
-        return f"{'s3' if self.cloud == 'aws' else 'gs'}://{self.name}"
+        buckets = provider_of(self.cloud).buckets
+        assert buckets
+        return f"{buckets.scheme}://{self.name}"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from gpufleet.clouds import cloud_names, rented
 from gpufleet.spec.outputs import is_output
 from gpufleet.spec.terms import Gpu, parse_choice, parse_duration, parse_gpu
 
@@ -119,3 +120,16 @@ Name = Annotated[
 Variable = Annotated[
     str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name"), AfterValidator(_not_ours)
 ]
+SshHost = Annotated[
+    str,
+    matching(
+        r"(\w[\w.-]*@)?\w[\w.-]*(:\d{1,5})?", "an SSH address: an alias, or [user@]host[:port]"
+    ),
+]
+
+if TYPE_CHECKING:
+    CloudName = str
+    RentedCloudName = str
+else:  # as literals, so that the schemas offer them
+    CloudName = Annotated[Literal[cloud_names()], one_of(cloud_names())]
+    RentedCloudName = Annotated[Literal[rented()], one_of(rented())]

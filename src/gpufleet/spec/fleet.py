@@ -3,32 +3,38 @@
 import base64
 import ipaddress
 import re
-from typing import Annotated, Any, Literal, get_args
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    create_model,
+    field_validator,
+)
 
-from gpufleet.spec.aws import AwsOptions
+from gpufleet.clouds import providers
 from gpufleet.spec.document import Unquoted
 from gpufleet.spec.fields import (
     Amount,
+    CloudName,
     Count,
     GpuField,
     Many,
     PlaceName,
+    RentedCloudName,
     Seconds,
     UserModel,
     matching,
     not_empty,
     one_of,
 )
-from gpufleet.spec.gcp import GcpOptions
 from gpufleet.spec.outputs import OrOutput
-from gpufleet.spec.pool import PoolMachine
 from gpufleet.spec.terms import (
-    CLOUDS,
+    DEFAULT_CLOUD,
     MARKET_CHOICES,
-    RENTED,
-    Cloud,
     Gpu,
     MarketChoice,
     SharedStorage,
@@ -100,7 +106,7 @@ def _speed(throughput: dict[str, float], gpu: Gpu) -> float | None:
 class Reservation(UserModel):
     """Capacity that is paid for already. It serves on-demand nodes of one type in one zone."""
 
-    cloud: Annotated[Literal["aws", "gcp"], one_of(RENTED)]
+    cloud: RentedCloudName
     id: Annotated[str, matching(r"[\w./-]+", "a reservation's id or name")]
     zone: PlaceName
     machine: PlaceName
@@ -117,15 +123,13 @@ class Reservation(UserModel):
 class Data(UserModel):
     """Data that the job reads. Bringing it to another region is part of a place's cost."""
 
-    cloud: Annotated[Literal["aws", "gcp"], one_of(RENTED)]
+    cloud: RentedCloudName
     region: PlaceName
     gib: Amount
 
 
-class Fleet(UserModel):
-    clouds: Annotated[Many[Annotated[Cloud, one_of(CLOUDS)]], AfterValidator(not_empty)] = (
-        "local",
-    )
+class _Fleet(UserModel):
+    clouds: Annotated[Many[CloudName], AfterValidator(not_empty)] = (DEFAULT_CLOUD,)
     gpu: Many[GpuField] = ()
     """Alternatives, any of which will do. Empty for CPU nodes."""
     nodes: Annotated[Count, Field(le=MAX_NODES)] = 1
@@ -149,9 +153,6 @@ class Fleet(UserModel):
     tags: Annotated[dict[_TagKey, _TagValue], Field(max_length=MAX_TAGS)] = Field(
         default_factory=dict
     )
-    aws: AwsOptions = AwsOptions()
-    gcp: GcpOptions = GcpOptions()
-    pool: Annotated[Many[PoolMachine], Field(validate_default=True)] = ()
     reservations: Many[Reservation] = ()
 
     # These only inform the ranking.
@@ -162,18 +163,6 @@ class Fleet(UserModel):
     data: Many[Data] = ()
     expected_duration: Seconds = 86_400
     expected_shared_gib: Amount = 100
-
-    @field_validator("pool")
-    @classmethod
-    def _usable(
-        cls, pool: tuple[PoolMachine, ...], info: ValidationInfo
-    ) -> tuple[PoolMachine, ...]:
-        hosts = [machine.host for machine in pool]
-        if "pool" in info.data.get("clouds", ()) and not hosts:
-            raise ValueError("list your machines, as in [{host: box1, gpu: A100:8}]")
-        if twice := sorted({host for host in hosts if hosts.count(host) > 1}):
-            raise ValueError(f"{', '.join(twice)} is listed twice")
-        return pool
 
     @field_validator("throughput")
     @classmethod
@@ -201,3 +190,13 @@ class Fleet(UserModel):
             r for r in self.reservations if (r.cloud, r.zone, r.machine) == (cloud, zone, machine)
         )
         return next(matches, None) if market == "on-demand" else None
+
+
+if TYPE_CHECKING:  # a type checker cannot follow entry points, so it is shown gpufleet's own
+    from gpufleet.clouds.typed_options import BuiltInOptions
+
+    class Fleet(_Fleet, BuiltInOptions): ...
+
+else:
+    _OPTIONS = {each.name: resolve_name(each.options) for each in providers() if each.options}
+    Fleet = create_model("Fleet", __base__=_Fleet, __module__=__name__, **_OPTIONS)

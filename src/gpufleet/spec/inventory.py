@@ -2,8 +2,9 @@
 
 from pydantic import BaseModel, ConfigDict
 
-from gpufleet.spec.fields import GpuField
-from gpufleet.spec.terms import Cloud, Market, SharedStorage
+from gpufleet.clouds import provider_of
+from gpufleet.spec.fields import CloudName, GpuField
+from gpufleet.spec.terms import Market, SharedStorage
 
 INVENTORY_FORMAT = 1
 
@@ -19,6 +20,7 @@ class Host(_Output):
     """The cloud's name for this one machine. A replacement has another."""
     address: str
     """Where SSH reaches it: from the jump host, when the fleet has one."""
+    port: int = 22
     user: str | None = None
 
 
@@ -42,7 +44,7 @@ class SharedFiles(_Output):
 
 class Inventory(_Output):
     format: int = INVENTORY_FORMAT
-    cloud: Cloud
+    cloud: CloudName
     project: str | None = None
     region: str
     zone: str
@@ -65,7 +67,7 @@ class Inventory(_Output):
 
     @property
     def simulated(self) -> bool:
-        return self.cloud == "local"
+        return provider_of(self.cloud).simulated
 
     @property
     def fleet_usd_per_hour(self) -> float:

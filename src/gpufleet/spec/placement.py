@@ -5,10 +5,19 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from gpufleet.spec.fields import Amount, GpuField, Many, PlaceName, UserModel, matching, one_of
+from gpufleet.spec.fields import (
+    Amount,
+    CloudName,
+    GpuField,
+    Many,
+    PlaceName,
+    SshHost,
+    UserModel,
+    matching,
+    one_of,
+)
 from gpufleet.spec.fleet import PublicKey
-from gpufleet.spec.pool import SshHost
-from gpufleet.spec.terms import CLOUDS, MARKETS, Cloud, Market
+from gpufleet.spec.terms import MARKETS, Market
 
 _Identifier = Annotated[PlaceName, matching(r"[a-z0-9][a-z0-9._-]*", "a name that a cloud uses")]
 
@@ -19,7 +28,7 @@ def _day(value: Any) -> Any:
 
 
 class Placement(UserModel):
-    cloud: Annotated[Cloud, one_of(CLOUDS)]
+    cloud: CloudName
     region: _Identifier
     zone: _Identifier
     machine: _Identifier

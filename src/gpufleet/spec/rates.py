@@ -1,10 +1,11 @@
 """The user's corrections to the built-in prices of disks, addresses and transfer."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, create_model
 
+from gpufleet.clouds import rented
 from gpufleet.spec.document import read_document
 from gpufleet.spec.fields import UserModel
 from gpufleet.spec.validation import validate
@@ -24,16 +25,12 @@ class _CloudRates(UserModel):
     disk_iops_month: _Rate = None
 
 
-class _RatesFile(UserModel):
-    aws: _CloudRates = _CloudRates()
-    gcp: _CloudRates = _CloudRates()
-
-
 def read_rate_overrides(path: Path) -> dict[str, dict[str, float]]:
     if not path.exists():
         return {}
     document = read_document(path)
-    overrides = validate(document, _RatesFile)
+    clouds: dict[str, Any] = dict.fromkeys(rented(), (_CloudRates, _CloudRates()))
+    overrides = validate(document, create_model("Rates", __base__=UserModel, **clouds))
     document.raise_problems()
     assert overrides is not None
     return overrides.model_dump(exclude_none=True)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator
 
+from gpufleet.clouds import provider_of
+from gpufleet.clouds.provider import ListsMachines
 from gpufleet.spec.document import KeyPath
 from gpufleet.spec.fields import Count, Many, Text, Variable, not_empty
 from gpufleet.spec.terms import Gpu
@@ -95,5 +97,5 @@ def nodes_for(job: Job, trials: int) -> int:
 def _kinds_of_node(job: Job) -> tuple[Gpu | None, ...]:
     if job.fleet is None:
         return (None,)
-    in_pool = tuple(machine.gpu for machine in job.fleet.pool if "pool" in job.fleet.clouds)
-    return job.fleet.gpu or in_pool or (None,)
+    listers = [p for p in map(provider_of, job.fleet.clouds) if isinstance(p, ListsMachines)]
+    return job.fleet.gpu or tuple(gpu for p in listers for gpu in p.gpus(job.fleet)) or (None,)

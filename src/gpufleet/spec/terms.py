@@ -9,14 +9,13 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 
 from gpufleet.errors import did_you_mean
 
-Cloud = Literal["aws", "gcp", "local", "pool"]
+Cloud = str
+"""The name of a provider."""
 Market = Literal["spot", "on-demand"]
 MarketChoice = Literal["spot", "on-demand", "spot-first"]
 SharedStorage = Literal["none", "scratch", "keep"]
 
-CLOUDS: tuple[Cloud, ...] = get_args(Cloud)
-RENTED: tuple[Cloud, ...] = ("aws", "gcp")
-"""The clouds that have accounts, tags and a bill."""
+DEFAULT_CLOUD: Cloud = "local"
 MARKETS: tuple[Market, ...] = get_args(Market)
 MARKET_CHOICES: tuple[MarketChoice, ...] = get_args(MarketChoice)
 

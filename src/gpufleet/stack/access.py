@@ -6,9 +6,8 @@ import time
 from pathlib import Path
 
 from gpufleet import tools
-from gpufleet.clouds import CloudError, MachineState, adapter_for
-from gpufleet.clouds.base import has_ended
-from gpufleet.clouds.local import NODE_VARIABLE
+from gpufleet.clouds import CloudError, MachineState, adapter_for, provider_of
+from gpufleet.clouds.base import NODE_VARIABLE, has_ended
 from gpufleet.errors import GpufleetError
 from gpufleet.home import WEBHOOK_VARIABLE
 from gpufleet.progress import log
@@ -44,7 +43,8 @@ class FleetAccess:
 
     def connection(self, node: Node) -> Connection:
         if node.id not in self._connections:
-            reach = {"local": self._local, "pool": self._pool}.get(self.inventory.cloud, self._ssh)
+            kind = provider_of(self.inventory.cloud).node
+            reach = {"folder": self._local, "borrowed": self._pool}.get(kind, self._ssh)
             self._connections.setdefault(node.id, reach(f"node {node.rank}", node))
         return self._connections[node.id]
 
@@ -97,7 +97,9 @@ class FleetAccess:
             self._records, machine.id, self._first_contact(name, machine, jump)
         )
         identities = tuple(path for path in [operator_key_path()] if path.exists())
-        target = SshTarget(name, machine.id, machine.address, machine.user or "", keys, identities)
+        target = SshTarget(
+            name, machine.id, machine.address, machine.user or "", keys, identities, machine.port
+        )
         return SshConnection(target, jump)
 
     def _jump(self) -> SshConnection | None:
@@ -125,7 +127,9 @@ class FleetAccess:
                 time.sleep(2)
         except CloudError as error:
             log.warning("trusting %s's host key on first use; the cloud gave none: %s", name, error)
-            return (patiently(lambda: scan_host_key(machine.address, 22, jump), BOOT_SECONDS),)
+            return (
+                patiently(lambda: scan_host_key(machine.address, machine.port, jump), BOOT_SECONDS),
+            )
         return keys
 
 

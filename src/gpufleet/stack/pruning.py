@@ -1,16 +1,10 @@
 """Works out what can leave a stack's state while machines are still ending. Pure."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from gpufleet.clouds.resources import has_role
 from gpufleet.stack.state import Resource, needed_by
-
-_PLACEMENT_GROUP = re.compile(r"aws:ec2/placementGroup:.*|gcp:compute/resourcePolicy:.*")
-# None of these bills.
-_NETWORK = re.compile(
-    r"aws:ec2/(securityGroup|subnet|internetGateway):.*|gcp:compute/(sub)?network:.*"
-)
 
 
 def without(resources: Sequence[Resource], urns: Collection[str]) -> list[Resource]:
@@ -34,12 +28,12 @@ def without(resources: Sequence[Resource], urns: Collection[str]) -> list[Resour
 
 
 def placement_groups(members: Sequence[Resource]) -> list[Resource]:
-    return [member for member in members if _PLACEMENT_GROUP.fullmatch(member["type"])]
+    return [member for member in members if has_role(member["type"], "placement group")]
 
 
 def held_by_machines(members: Sequence[Resource]) -> list[Resource]:
     """Returns a fleet's parts that a cloud will not delete until its machines have ended."""
-    return placement_groups(members) + [m for m in members if _NETWORK.fullmatch(m["type"])]
+    return placement_groups(members) + [m for m in members if has_role(m["type"], "network")]
 
 
 def deletions_to_defer(

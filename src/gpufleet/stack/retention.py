@@ -7,10 +7,10 @@ To put it back, the state needs its parents and its provider too. Together they 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from gpufleet.clouds.resources import has_role
 from gpufleet.stack.state import FLEET_TYPE, Resource, descendants, holds_files
 
 _RETAIN = "retainOnDelete"
-_FILESTORE_NETWORK = "gcp:compute/network:Network"  # it cannot be deleted under a share
 _SECRET = ("4dabf18193072939515e22adb298388d", "1b47061264138c4ac30d75fd1eb44270")
 _LINKS = ("dependencies", "propertyDependencies", "deletedWith")
 
@@ -26,7 +26,7 @@ def released(resources: Sequence[Resource], fleet_urns: Collection[str]) -> list
     """Returns the resources, with the mark taken off the files of these fleets."""
     fleets = [fleet for fleet in _fleets(resources) if fleet["urn"] in fleet_urns]
     members = [member for fleet in fleets for member in descendants(fleet, resources)]
-    urns = _urns(r for r in members if holds_files(r) or r["type"] == _FILESTORE_NETWORK)
+    urns = _urns(r for r in members if holds_files(r) or has_role(r["type"], "files' network"))
     return [_without(r, [_RETAIN]) if r["urn"] in urns else r for r in resources]
 
 
@@ -73,7 +73,9 @@ def _fleets(resources: Sequence[Resource]) -> list[Resource]:
 
 def _storage(members: Sequence[Resource]) -> list[Resource]:
     files = [member for member in members if holds_files(member)]
-    return files and files + [member for member in members if member["type"] == _FILESTORE_NETWORK]
+    return files and files + [
+        member for member in members if has_role(member["type"], "files' network")
+    ]
 
 
 def _urns(resources: Iterable[Resource]) -> set[str]:

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from gpufleet.clouds import provider_of
+from gpufleet.clouds.resources import has_role
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.inventory import INVENTORY_FORMAT, Inventory
 from gpufleet.spec.placement import Placement
-from gpufleet.spec.terms import RENTED, SharedStorage
+from gpufleet.spec.terms import SharedStorage
 from gpufleet.store.formats import check_format
 
 Resource = Mapping[str, Any]
 FLEET_TYPE = re.compile(r"gpufleet:\w+:Fleet")
 _NODE_NAME = re.compile(r".*-node-(\d+)")
 _HOURLY_COMPONENT = re.compile(r"gpufleet:\w+:(Nodes|Gateway)")
-_MACHINE_TYPE = re.compile(r"aws:ec2/instance:.*|gcp:compute/instance(FromTemplate)?:.*")
-_FILES_TYPE = re.compile(r"aws:efs/fileSystem:.*|gcp:filestore/instance:.*|.*gpufleet:Folder")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class StackState:
 
     @property
     def needs_no_plugin(self) -> bool:
-        return all(fleet.placement.cloud not in RENTED for fleet in self.fleets)
+        return not any(provider_of(fleet.placement.cloud).sdk for fleet in self.fleets)
 
     @property
     def machines(self) -> list[Machine]:
@@ -116,7 +116,7 @@ def parse_state(export: Mapping[str, Any]) -> StackState:
     others = _ids(resources).difference(*(fleet.resource_ids for fleet in fleets))
     pending = deployment.get("pending_operations") or []
     begun = [operation["resource"] for operation in pending if operation["type"] == "creating"]
-    machines = sum(bool(_MACHINE_TYPE.fullmatch(resource["type"])) for resource in begun)
+    machines = sum(has_role(resource["type"], "machine") for resource in begun)
     return StackState(
         tuple(fleets),
         others,
@@ -145,7 +145,7 @@ def holds_files(member: Resource) -> bool:
 
 def _is_files(member: Resource) -> bool:
     is_node = _NODE_NAME.fullmatch(member["urn"].rpartition("::")[2])
-    return bool(_FILES_TYPE.fullmatch(member["type"])) and not is_node
+    return _is_storage_type(member["type"]) and not is_node
 
 
 def descendants(component: Resource, resources: Sequence[Resource]) -> list[Resource]:
@@ -176,7 +176,7 @@ def _fleet(component: Resource, members: Sequence[Resource]) -> BuiltFleet:
             machines.append(Machine(int(node[1]), member["id"], member["urn"], _created(member)))
         if node or _HOURLY_COMPONENT.fullmatch(member["type"]):
             hourly.append(member["urn"])
-        elif _FILES_TYPE.fullmatch(member["type"]):
+        elif _is_storage_type(member["type"]):
             files = Files(member["urn"], _created(member))
         elif member["type"].endswith(":Instance") and _exists(member):
             jump_host = Machine(-1, member["id"], member["urn"], _created(member))
@@ -212,3 +212,7 @@ def _inventory(component: Resource, created_at: Mapping[str, float]) -> Inventor
         return Inventory.model_validate({**fields, "nodes": nodes})
     except (ValueError, KeyError, TypeError):  # a node is missing, or a failed update left a hole
         return None
+
+
+def _is_storage_type(kind: str) -> bool:
+    return has_role(kind, "files") or kind.endswith("gpufleet:Folder")

@@ -1,11 +1,11 @@
 """What a script is told about money."""
 
+from gpufleet.clouds import rented
 from gpufleet.fleet.launch_options import Proposal
 from gpufleet.fleet.overheads import what_else_bills
 from gpufleet.progress import counted, dollars, duration
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.inventory import Inventory
-from gpufleet.spec.terms import RENTED
 
 
 def what_it_costs(name: str, fleet: Fleet, proposal: Proposal) -> str:
@@ -27,7 +27,7 @@ def what_bills(name: str, fleet: Inventory, stopped: int) -> str:
         said.append(f"{name} is still up: {counted(running, 'node')} at {hourly}.")
     if stopped:
         said.append(f"{name} has {counted(stopped, 'stopped node')}.")
-    if fleet.cloud in RENTED:
+    if fleet.cloud in rented():
         extras = ["disks", *["shared files"] * bool(fleet.shared)]
         extras += ["gateway"] * bool(fleet.jump_host)
         said.append(f"Its {' and '.join(extras)} bill{' too' if running else ''}.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from gpufleet.clouds import provider_of
 from gpufleet.errors import BadInput, did_you_mean
 from gpufleet.market.appraisal import Survey
 from gpufleet.market.sources import load_catalog
@@ -56,7 +57,7 @@ def fleet_from(given: Fleet | Mapping[str, Any] | None) -> Fleet:
         problems = (describe(detail, Fleet, ("fleet",)) for detail in error.errors())
         raise BadInput("\n".join(problems)) from None
     defaults = {"market": "on-demand"}
-    if fleet.clouds == ("local",):
+    if all(provider_of(cloud).simulated for cloud in fleet.clouds):
         defaults["shared_storage"] = "scratch"
     unset = {key: value for key, value in defaults.items() if key not in fleet.model_fields_set}
     return fleet.model_copy(update=unset)

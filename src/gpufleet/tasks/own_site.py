@@ -7,7 +7,7 @@ from typing import IO
 
 from filelock import FileLock
 
-from gpufleet.clouds import RENTED, adapter_for
+from gpufleet.clouds import adapter_for, provider_of, rented
 from gpufleet.control.launching import ABANDONED_SECONDS
 from gpufleet.control.names import runs_on
 from gpufleet.errors import BadInput, GpufleetError
@@ -108,7 +108,7 @@ class OwnSite(Site):
         if fleet is None or changed or moved or state.interrupted:
             fleet = self._update()
         elif not (fits and _is_all_there(fleet)):
-            fleet = self._update(only_adding=fleet.cloud != "pool")
+            fleet = self._update(only_adding=provider_of(fleet.cloud).node != "borrowed")
         self._settle_or_replace(fleet, used={machine.id for machine in state.machines})
 
     def _settle_or_replace(self, fleet: Inventory, used: set[str]) -> None:
@@ -129,7 +129,7 @@ class OwnSite(Site):
     def _fleet(self) -> Fleet:
         """One that is not to be kept ends itself, should its script be killed."""
         fleet = self._order.fleet
-        abandons = not self._keep and any(cloud in RENTED for cloud in fleet.clouds)
+        abandons = not self._keep and any(cloud in rented() for cloud in fleet.clouds)
         idle_timeout = fleet.idle_timeout or (ABANDONED_SECONDS if abandons else None)
         return fleet.model_copy(update={"nodes": self._nodes, "idle_timeout": idle_timeout})
 

@@ -6,7 +6,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
-from gpufleet.clouds import RENTED, CloudAdapter, adapter_for
+from gpufleet.clouds import CloudAdapter, adapter_for, adapter_with, provider_of, rented
+from gpufleet.clouds.base import StopsAndStarts
 from gpufleet.control.names import find_stack, find_unfinished_run, runs_on
 from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.fleet.deploy import deploy
@@ -55,14 +56,16 @@ class Site(ABC):
 
     def stop(self, ranks: Collection[int]) -> None:
         fleet = self.inventory
-        if fleet.cloud == "pool":
+        if provider_of(fleet.cloud).node == "borrowed":
             raise BadInput("a pool's machines are your own, and gpufleet does not power them off")
         if fleet.market != "on-demand":
             raise BadInput(f"{self.name} has spot nodes, which can be ended but not stopped")
         if runs := runs_on(self.stack):
             raise BadInput(f"the job {runs[0].name} is running on {self.name}")
         with self._lock, step(f"Stopping {counted(len(ranks), 'node')} of {self.name}"):
-            _cloud(fleet).stop_machines(fleet.region, [fleet.nodes[rank].id for rank in ranks])
+            adapter_with(StopsAndStarts, fleet.cloud, fleet.project).stop_machines(
+                fleet.region, [fleet.nodes[rank].id for rank in ranks]
+            )
             self.stopped.update(ranks)
 
     def start(self) -> None:
@@ -82,7 +85,7 @@ class Site(ABC):
 
     @property
     def _is_rented(self) -> bool:
-        return self.inventory.cloud in RENTED
+        return self.inventory.cloud in rented()
 
     def _wake(self, fleet: Inventory) -> bool:
         """Starts what is stopped. Returns whether Pulumi's addresses may be out of date."""
@@ -92,7 +95,9 @@ class Site(ABC):
         if stopped := [machine for machine, state in states.items() if state == "stopped"]:
             tell_of_money(fleet.cloud, what_starting_costs(self.name, fleet, len(stopped)))
             with step(f"Starting {counted(len(stopped), 'stopped node')} of {self.name}"):
-                cloud.start_machines(fleet.region, stopped)
+                adapter_with(StopsAndStarts, fleet.cloud, fleet.project).start_machines(
+                    fleet.region, stopped
+                )
         if not self._is_rented:
             return False
         running = [node for node in fleet.nodes if states[node.id] == "running"]
@@ -138,7 +143,7 @@ class Site(ABC):
 
 def tell_of_money(cloud: str, message: str) -> None:
     """Real money is a warning, so that a script's own logging does not hide it."""
-    log.log(logging.WARNING if cloud in RENTED else logging.INFO, "%s", message)
+    log.log(logging.WARNING if cloud in rented() else logging.INFO, "%s", message)
 
 
 def _cloud(fleet: Inventory) -> CloudAdapter:

@@ -140,7 +140,7 @@ class ContainerScripts(Scripts):
         """
         work = self._work
         user, password = map(work.env.get, _LOGIN)
-        has_a_login = (user and password) or repository_of(image, work.cloud)
+        has_a_login = (user and password) or repository_of(image, work.metadata_service)
         if not has_a_login or self._ask("image", "inspect", image):
             return ""
         memory = "/dev/shm" if sys.platform == "linux" else None
@@ -193,7 +193,7 @@ class ContainerScripts(Scripts):
 
     @cached_property
     def _runtime(self) -> Runtime:
-        return find_runtime(may_sudo=self._work.cloud in ("aws", "gcp"))
+        return find_runtime(may_sudo=self._work.node_kind == "vm")
 
     def _line(self, *arguments: str) -> str:
         return shlex.join([*self._runtime.command, *arguments])

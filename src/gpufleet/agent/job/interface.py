@@ -67,7 +67,7 @@ def needs_one_world(work: Assignment) -> bool:
 def _make_room_for_checkpoints(work: Assignment) -> None:
     if work.checkpoint_dir:  # it has been cleared along with the outputs
         return
-    if work.cloud in ("aws", "gcp"):
+    if work.node_kind == "vm":
         _CHECKPOINTS_ON_CLOUDS.mkdir(0o700, exist_ok=True)
         if not Path(CHECKPOINTS).is_symlink():
             Path(CHECKPOINTS).symlink_to(_CHECKPOINTS_ON_CLOUDS)

@@ -12,7 +12,7 @@ _GCR = re.compile(rf"((?:us\.|eu\.|asia\.)?gcr\.io)/{_PROJECT}/.+")
 _GCR_LOCATIONS = {"gcr.io": "us", "us.gcr.io": "us", "eu.gcr.io": "europe", "asia.gcr.io": "asia"}
 
 
-def repository_of(image: str, cloud: str) -> str | None:
+def repository_of(image: str, cloud: str | None) -> str | None:
     """Returns the name by which that cloud's policies know it, or None for any other registry."""
     if cloud == "aws" and (found := _ECR.fullmatch(image)):
         return f"arn:aws:ecr:{found[2]}:{found[1]}:repository/{found[3]}"

@@ -19,13 +19,25 @@ from gpufleet.clouds.aws import (
     tagged,
 )
 from gpufleet.clouds.aws.api import Api, ApiError
-from gpufleet.clouds.base import Check, CloudAdapter, CloudError, LaunchError, MachineState, Tagged
+from gpufleet.clouds.base import (
+    Account,
+    Check,
+    CloudError,
+    GivesSignals,
+    GrantsControl,
+    HasBuckets,
+    HasRegistry,
+    LaunchError,
+    MachineState,
+    StopsAndStarts,
+    Tagged,
+)
 from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Signals
 from gpufleet.spec.terms import Gpu
 
 
-class AwsAdapter(CloudAdapter):
+class AwsAdapter(Account, GivesSignals, StopsAndStarts, HasBuckets, HasRegistry, GrantsControl):
     def has_credentials(self) -> bool:
         return api.has_credentials()
 

@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from gpufleet.market.hardware import aws_is_arm, is_nvidia
+from gpufleet.clouds.aws.hardware import is_arm
+from gpufleet.market.hardware import is_nvidia
 from gpufleet.spec.terms import Gpu
 
 _GPU_IMAGE = (
@@ -27,7 +28,7 @@ class Efa(NamedTuple):
 
 
 def image_family(machine: str, gpu: Gpu | None) -> str:
-    return f"{'gpu' if gpu and is_nvidia(gpu) else 'cpu'}-{'arm' if aws_is_arm(machine) else 'x86'}"
+    return f"{'gpu' if gpu and is_nvidia(gpu) else 'cpu'}-{'arm' if is_arm(machine) else 'x86'}"
 
 
 def can_cluster(machine: str) -> bool:

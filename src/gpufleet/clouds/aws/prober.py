@@ -7,7 +7,7 @@ from typing import Any
 from gpufleet.clouds.aws import instances, tagged
 from gpufleet.clouds.aws.api import Api, ApiError, Row
 from gpufleet.clouds.aws.tagged import EVERYWHERE, Kind
-from gpufleet.clouds.base import ENDED, CloudAdapter, CloudError, Tagged
+from gpufleet.clouds.base import ENDED, Account, CloudError, Tagged
 from gpufleet.clouds.first_boot import Expiry, cloud_config
 from gpufleet.clouds.probing import CloudProber, NodeStatus, ProbeGroup
 from gpufleet.market.offer import Offer
@@ -31,7 +31,7 @@ _CREATIONS = {
 
 class AwsProber(CloudProber):
     def __init__(
-        self, cloud: CloudAdapter, name: str, tags: Mapping[str, str], ssh_cidrs: Sequence[str] = ()
+        self, cloud: Account, name: str, tags: Mapping[str, str], ssh_cidrs: Sequence[str] = ()
     ) -> None:
         super().__init__(cloud, name, tags, ssh_cidrs)
         self._made: list[Tagged] = []  # a listing may not show them yet
@@ -108,9 +108,7 @@ class AwsProber(CloudProber):
 
 
 class _ProbeGroup(ProbeGroup):
-    def __init__(
-        self, cloud: CloudAdapter, region: str, tags: Mapping[str, str], request: Row
-    ) -> None:
+    def __init__(self, cloud: Account, region: str, tags: Mapping[str, str], request: Row) -> None:
         self._cloud, self._region, self._tags, self._request = cloud, region, tags, request
         self._ids: list[str] = []
 

@@ -1,6 +1,6 @@
 """Which of Service Quotas' limits a machine draws on, and the command that raises one."""
 
-from gpufleet.market.hardware import quota_family
+from gpufleet.clouds.aws.hardware import quota_family
 from gpufleet.spec.terms import Market
 
 P_SPOT = "L-7212CCBC"
@@ -28,7 +28,7 @@ _CODES: dict[str, dict[Market, str]] = {
 def vcpu_quota(machine: str, market: Market) -> str | None:
     if market == "spot" and machine.startswith("p5"):
         return P5_SPOT
-    return _CODES.get(quota_family("aws", machine, None), {}).get(market)
+    return _CODES.get(quota_family(machine), {}).get(market)
 
 
 def request_command(region: str, code: str, amount: str = "{amount}") -> str:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Set
 
 from gpufleet.clouds.aws import quota_codes
+from gpufleet.clouds.aws.hardware import quota_family
 from gpufleet.clouds.base import LaunchError, StopLaunch, TryAgain, TryElsewhere
-from gpufleet.market.hardware import quota_family
 from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Scope
 
@@ -159,7 +159,7 @@ def _out_of_quota(codes: Set[str], offer: Offer) -> TryElsewhere | None:
             # P5 spot has a quota of its own, so its refusal does not speak for the family.
             machine=offer.machine if vcpus == quota_codes.P5_SPOT else None,
             market=offer.market,
-            family=quota_family("aws", offer.machine, offer.gpu),
+            family=quota_family(offer.machine),
         )
         reason = f"too little {offer.market} vCPU quota for {offer.machine} in {region} ({code})"
         return TryElsewhere(

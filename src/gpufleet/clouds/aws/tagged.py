@@ -15,8 +15,9 @@ from typing import Any
 
 from gpufleet.clouds.aws import instances
 from gpufleet.clouds.aws.api import GLOBAL, Api, ApiError, Row, filters
+from gpufleet.clouds.aws.provider import Aws
 from gpufleet.clouds.base import SHARED_FILES, STACK_TAG, Tagged
-from gpufleet.market.rates import HOURS_PER_MONTH, RATES
+from gpufleet.market.rates import HOURS_PER_MONTH
 from gpufleet.parallel import each
 
 EVERYWHERE = "0.0.0.0/0"
@@ -93,7 +94,7 @@ def _plain(kind: Kind, ec2: Api) -> Iterator[Tagged]:
 def _machines_and_disks(ec2: Api) -> Iterator[Tagged]:
     attached: dict[str, float] = {}
     for disk in _ours(ec2, "describe_volumes", "Volumes"):
-        usd_per_hour = disk["Size"] * RATES["aws"].disk_gib_month / HOURS_PER_MONTH
+        usd_per_hour = disk["Size"] * Aws.rates.disk_gib_month / HOURS_PER_MONTH
         if disk["State"] == "available":
             yield _tagged(ec2, Kind.DISK, disk["VolumeId"], disk, usd_per_hour=usd_per_hour)
         for attachment in disk.get("Attachments", []):
@@ -124,7 +125,7 @@ def _own_address_usd_per_hour(instance: Row) -> float:
         interface.get("Association", {}).get("IpOwnerId")
         for interface in instance.get("NetworkInterfaces", [])
     ]
-    return owners.count("amazon") * RATES["aws"].address_hour
+    return owners.count("amazon") * Aws.rates.address_hour
 
 
 def _interfaces(ec2: Api) -> Iterator[Tagged]:
@@ -135,14 +136,14 @@ def _interfaces(ec2: Api) -> Iterator[Tagged]:
 
 def _addresses(ec2: Api) -> Iterator[Tagged]:
     for row in _ours(ec2, "describe_addresses", "Addresses"):
-        usd_per_hour = RATES["aws"].address_hour
+        usd_per_hour = Aws.rates.address_hour
         yield _tagged(ec2, Kind.ADDRESS, row["AllocationId"], row, usd_per_hour=usd_per_hour)
 
 
 def _nats(ec2: Api) -> Iterator[Tagged]:
     for row in _ours(ec2, "describe_nat_gateways", "NatGateways", parameter="Filter"):
         if row["State"] != "failed":  # those are free, and go by themselves
-            usd_per_hour = RATES["aws"].nat_hour
+            usd_per_hour = Aws.rates.nat_hour
             yield _tagged(ec2, Kind.NAT, row["NatGatewayId"], row, usd_per_hour=usd_per_hour)
 
 
@@ -160,7 +161,7 @@ def _route_tables(ec2: Api) -> Iterator[Tagged]:
 def _file_systems(efs: Api) -> Iterator[Tagged]:
     for row in filter(_is_live_and_ours, efs.rows("describe_file_systems", "FileSystems")):
         gib = row["SizeInBytes"]["Value"] / 2**30
-        usd_per_hour = gib * RATES["aws"].shared_gib_month / HOURS_PER_MONTH
+        usd_per_hour = gib * Aws.rates.shared_gib_month / HOURS_PER_MONTH
         files = _tagged(efs, Kind.FILES, row["FileSystemId"], row, usd_per_hour=usd_per_hour)
         yield files
         for target in efs.rows("describe_mount_targets", "MountTargets", FileSystemId=files.id):

@@ -1,8 +1,22 @@
 """Questions to Google Cloud, about one project."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
-from gpufleet.clouds.base import Check, CloudAdapter, CloudError, LaunchError, MachineState, Tagged
+from gpufleet.clouds.base import (
+    Account,
+    Check,
+    CloudError,
+    GivesSignals,
+    GrantsControl,
+    GrantsSelfDeletion,
+    HasBuckets,
+    HasRegistry,
+    LaunchError,
+    MachineState,
+    StopsAndStarts,
+    Tagged,
+)
 from gpufleet.clouds.gcp import (
     buckets,
     checkup,
@@ -20,19 +34,28 @@ from gpufleet.clouds.gcp import (
     signals,
 )
 from gpufleet.clouds.gcp.api import Api, last_part, reading, resource_path
+from gpufleet.clouds.gcp.controller_node import beyond_the_project, without_grants_on
 from gpufleet.clouds.gcp.tagged import GLOBAL, NETWORK, Finder, zones_of
 from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Signals
 from gpufleet.parallel import each
+from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.terms import Gpu
 
 
-class GcpAdapter(CloudAdapter):
-    poweroff_keeps_the_disk = True
-
+class GcpAdapter(
+    Account,
+    GivesSignals,
+    StopsAndStarts,
+    HasBuckets,
+    HasRegistry,
+    GrantsControl,
+    GrantsSelfDeletion,
+):
     def __init__(self, project: str | None = None) -> None:
         super().__init__(project)
         self._api = Api()
+        self._owns_bucket = cache(partial(self.has_bucket, ""))
 
     def has_credentials(self) -> bool:
         return credentials.exist()
@@ -137,6 +160,15 @@ class GcpAdapter(CloudAdapter):
 
     def grant_self_deletion(self, identity: str, ids: Sequence[str]) -> None:
         each(lambda machine_id: self_deletion.grant(self._api, identity, machine_id), ids)
+
+    def self_deletion_script(self, machine_id: str) -> str:
+        return self_deletion.script(machine_id)
+
+    def beyond_control(self, fleet: Fleet) -> list[str]:
+        return list(beyond_the_project(fleet, self.project() or "its project", self._owns_bucket))
+
+    def without_needless_grants(self, controller_node: Fleet) -> Fleet:
+        return without_grants_on(self._owns_bucket, controller_node)
 
     def prepare_control(self) -> None:
         control.prepare(self._api, self._required_project())

@@ -2,7 +2,7 @@
 
 import re
 
-from gpufleet.market.hardware import gcp_built_in_gpu
+from gpufleet.clouds.gcp.hardware import built_in_gpu
 from gpufleet.spec.terms import Gpu
 
 IMAGE_FAMILIES = {
@@ -60,6 +60,6 @@ def local_ssds(machine: str) -> int | None:
     """How many come with the machine, and are billed with it. None if that is not known."""
     if "lssd" in machine or series(machine) == "z3":
         return None
-    gpu = gcp_built_in_gpu(machine)
+    gpu = built_in_gpu(machine)
     per_gpu = _LOCAL_SSDS_PER_GPU.get(machine.rpartition("-")[0], 0)
     return int(gpu.number) * per_gpu if gpu else 0

@@ -9,7 +9,7 @@ from contextlib import suppress
 from gpufleet.clouds.base import CloudError
 from gpufleet.clouds.gcp import machines
 from gpufleet.clouds.gcp.api import Api, Json, reading
-from gpufleet.market.hardware import GCP_PRICED_BY_GPU
+from gpufleet.clouds.gcp.hardware import PRICED_BY_GPU
 from gpufleet.market.offer import Offer
 from gpufleet.market.rates import HOURS_PER_MONTH
 
@@ -73,7 +73,7 @@ def usd_per_hour(offer: Offer, prices: PartPrices) -> float | None:
     line = offer.machine.rpartition("-")[0]
     host = line if line in _SERIES.values() else machines.series(offer.machine)
     amounts = {f"{offer.gpu.name.lower()}-gpu": offer.gpu.number} if offer.gpu else {}
-    if offer.machine not in GCP_PRICED_BY_GPU:
+    if offer.machine not in PRICED_BY_GPU:
         amounts |= {f"{host}-core": offer.cpus, f"{host}-ram": offer.memory_gib}
         if ssds:
             amounts["local-ssd"] = ssds * machines.LOCAL_SSD_GIB

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from gpufleet.clouds.base import ENDED, CloudAdapter, CloudError, LaunchError, Tagged
+from gpufleet.clouds.base import ENDED, Account, CloudError, LaunchError, Tagged
 from gpufleet.clouds.gcp import deletion, instances, labels, machines, tagged
 from gpufleet.clouds.gcp.api import Api, Json, Refused, reading, resource_path
 from gpufleet.clouds.probing import DISK_GIB, CloudProber, NodeStatus, ProbeGroup
@@ -16,7 +16,7 @@ _NO_LOGINS = {"block-project-ssh-keys": "TRUE", "enable-oslogin": "FALSE"}
 
 class GcpProber(CloudProber):
     def __init__(
-        self, cloud: CloudAdapter, name: str, tags: Mapping[str, str], ssh_cidrs: Sequence[str] = ()
+        self, cloud: Account, name: str, tags: Mapping[str, str], ssh_cidrs: Sequence[str] = ()
     ) -> None:
         super().__init__(cloud, name, tags, ssh_cidrs)
         self._api, self._root = Api(), f"projects/{cloud.project()}"

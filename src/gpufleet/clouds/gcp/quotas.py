@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpufleet.clouds.base import CloudError
 from gpufleet.clouds.gcp.api import Api, Json, last_part, reading
+from gpufleet.clouds.gcp.hardware import built_in_gpu
 from gpufleet.clouds.gcp.machines import series
-from gpufleet.market.hardware import gcp_built_in_gpu
 from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Quota
 
@@ -83,7 +83,7 @@ def _draws(offer: Offer) -> Iterator[tuple[str, float, str, str, str]]:
     if offer.gpu:
         metric = f"NVIDIA_{offer.gpu.name.upper().replace('-', '_')}_GPUS"
         yield "GPUs", offer.gpu.number, metric, f"PREEMPTIBLE_{metric}", "GPUS_ALL_REGIONS"
-    if offer.cpus and not gcp_built_in_gpu(offer.machine):  # those need only GPU quota
+    if offer.cpus and not built_in_gpu(offer.machine):  # those need only GPU quota
         name = series(offer.machine)
         metric = "CPUS" if name in _ON_PLAIN_CPUS else f"{name.upper()}_CPUS"
         yield "vCPUs", offer.cpus, metric, "PREEMPTIBLE_CPUS", "CPUS_ALL_REGIONS"

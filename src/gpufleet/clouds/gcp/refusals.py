@@ -2,9 +2,9 @@
 
 import re
 
+from gpufleet.clouds import provider_of
 from gpufleet.clouds.base import LaunchError, StopLaunch, TryAgain, TryElsewhere
 from gpufleet.clouds.gcp.credentials import LOGIN_REMEDY
-from gpufleet.market.hardware import quota_family
 from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Scope
 
@@ -88,7 +88,7 @@ def _quota_scope(metric: str, globally: bool, offer: Offer) -> Scope:
 
 
 def _family(offer: Offer) -> str:
-    return quota_family("gcp", offer.machine, offer.gpu)
+    return provider_of(offer.cloud).quota_family(offer.machine, offer.gpu)
 
 
 def _line_with(pattern: str, text: str) -> str | None:

@@ -8,8 +8,9 @@ from typing import Any
 from gpufleet.clouds.base import ENDED, SHARED_FILES, CloudError, Tagged
 from gpufleet.clouds.gcp import instances, labels, machines
 from gpufleet.clouds.gcp.api import Api, Json, Refused, last_part, reading, resource_path
-from gpufleet.market.hardware import gcp_built_in_gpu
-from gpufleet.market.rates import HOURS_PER_MONTH, RATES
+from gpufleet.clouds.gcp.hardware import built_in_gpu
+from gpufleet.clouds.gcp.provider import Gcp
+from gpufleet.market.rates import HOURS_PER_MONTH
 from gpufleet.parallel import each
 
 GLOBAL = "global"
@@ -35,7 +36,7 @@ class Finder:
 
     def __init__(self, api: Api, project: str, region: str) -> None:
         self._api, self._project, self._region = api, project, region
-        self._rates = RATES["gcp"]
+        self._rates = Gcp.rates
 
     def everything(self) -> list[Tagged]:
         if self._region == GLOBAL:
@@ -79,7 +80,7 @@ class Finder:
             found,
             usd_per_hour=found.usd_per_hour + addresses * self._rates.address_hour,
             machine=machine,
-            gpu=gcp_built_in_gpu(machine) or next(attached, None),
+            gpu=built_in_gpu(machine) or next(attached, None),
             market="spot" if spot else "on-demand",
         )
 

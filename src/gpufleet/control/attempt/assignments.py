@@ -5,13 +5,13 @@ import os
 import time
 
 from gpufleet.agent.assignment import Assignment
+from gpufleet.clouds import provider_of
 from gpufleet.control.inputs import inputs_on
 from gpufleet.control.limits import allowance_for_transfers, limit_for_nodes
 from gpufleet.control.state import RunState
 from gpufleet.engines import RankPlace, command_for
 from gpufleet.errors import BadInput
 from gpufleet.spec.job import Job
-from gpufleet.spec.terms import RENTED
 
 _HEARTBEATS_BEFORE_HUNG = 5
 
@@ -38,7 +38,7 @@ def assignment_for(run: RunState, rank: int) -> Assignment:
         hosts=tuple(node.private_address for node in fleet.nodes),
     )
     command = command_for(job.engine, job.run, place, ray=job.ray)
-    spot = fleet.market == "spot"
+    provider, spot = provider_of(fleet.cloud), fleet.market == "spot"
     spare_usd, seconds_per_usd = allowance_for_transfers(run, time.time())
     return Assignment(
         run_id=run_id,
@@ -46,7 +46,8 @@ def assignment_for(run: RunState, rank: int) -> Assignment:
         job_name=run.submitted.job_key,
         rank=rank,
         nodes=place.nodes,
-        cloud=fleet.cloud,
+        node_kind=provider.node,
+        metadata_service=provider.metadata_service,
         spot=spot,
         shared=fleet.shared.path if fleet.shared else None,
         setup=job.setup,
@@ -75,7 +76,7 @@ def assignment_for(run: RunState, rank: int) -> Assignment:
         limit=limit_for_nodes(run, time.time()),
         unattended_seconds=job.limits.unattended,
         pulse_seconds=job.limits.hung_after / _HEARTBEATS_BEFORE_HUNG,
-        ends_node=run.owns_fleet and fleet.cloud in RENTED,
+        ends_node=run.owns_fleet and provider.poweroff is not None,
         relays_signals=command.relays_signals,
         image=job.image,
         pull_is_granted=bool(run.deployed and run.deployed.pull_is_granted),

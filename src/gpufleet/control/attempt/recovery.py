@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from gpufleet.clouds import CloudError, adapter_for
-from gpufleet.clouds.base import ENDED, MachineState, has_ended
+from gpufleet.clouds import CloudError, adapter_for, adapter_with, provider_of
+from gpufleet.clouds.base import ENDED, GrantsSelfDeletion, MachineState, has_ended
 from gpufleet.control.attempt.client import AgentClient
 from gpufleet.control.state import RunState
 from gpufleet.errors import GpufleetError
@@ -84,9 +84,10 @@ def allow_self_deletion(run: RunState) -> bool:
     """Lets a run's own nodes delete themselves, if a poweroff is not enough. Tells if they may."""
     if not (run.owns_fleet and (fleet := run.inventory) and fleet.identity):
         return False
-    if not (cloud := adapter_for(fleet.cloud, fleet.project)).poweroff_keeps_the_disk:
+    if provider_of(fleet.cloud).poweroff != "keeps the disk":
         return False
     try:
+        cloud = adapter_with(GrantsSelfDeletion, fleet.cloud, fleet.project)
         cloud.grant_self_deletion(fleet.identity, [node.id for node in live_nodes(run)])
     except CloudError as error:
         disk = planned_overheads(run.job.fleet or Fleet(), fleet.cloud, fleet.machine).disk

@@ -6,15 +6,16 @@ import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import cache, partial
 from pathlib import Path
 from threading import Event
 
-from gpufleet.clouds import CloudError, adapter_for
+from gpufleet.clouds import CloudError, adapter_with, provider_of
+from gpufleet.clouds.base import GrantsControl
 from gpufleet.control.attempt.assignments import secrets_of
-from gpufleet.control.controller_node import gcp_project, lock, software, terms
+from gpufleet.control.controller_node import lock, software, terms
 from gpufleet.control.state import replay
 from gpufleet.errors import BadInput
+from gpufleet.fleet.buckets import granted_for
 from gpufleet.fleet.choice import choose
 from gpufleet.fleet.deploy import deploy
 from gpufleet.fleet.launch import Launch
@@ -81,7 +82,7 @@ class NewControllerNode:
         tear_down(self._stack)
 
     def build(self, cancel: Event) -> Inventory:
-        adapter_for(self._fleet.clouds[0], self._fleet.gcp.project).prepare_control()
+        _cloud_of(self._fleet).prepare_control()
         project = write_job_project(self.name, self._fleet)
         asked_at = time.time()
         fleet = Launch(
@@ -91,9 +92,13 @@ class NewControllerNode:
         usd_per_hour = fleet.usd_per_hour + beside.per_node + beside.lasting
         self.node = ControllerNode(usd_per_hour=usd_per_hour, since=asked_at)
         assert fleet.identity
-        (cloud := adapter_for(fleet.cloud, fleet.project)).grant_control(fleet.identity)
+        adapter_with(GrantsControl, fleet.cloud, fleet.project).grant_control(fleet.identity)
         with step("Installing gpufleet on the controller's node"):
-            deploy(self._stack, cancel=cancel, deletes_itself=cloud.poweroff_keeps_the_disk)
+            deploy(
+                self._stack,
+                cancel=cancel,
+                deletes_itself=provider_of(fleet.cloud).poweroff == "keeps the disk",
+            )
             with self._access(fleet) as access:
                 connection = access.connection(fleet.nodes[0])
                 software.install(connection, fleet.cloud)
@@ -117,7 +122,11 @@ class NewControllerNode:
                 ssh_keys=(identity["ssh_key"], operator_public_key()),
             )
             record.controller_node.write(controller_node)
-            _call(connection, ["start", run_id], self._variables | _whereabouts(fleet))
+            _call(
+                connection,
+                ["start", run_id],
+                self._variables | terms.whereabouts(fleet.cloud, fleet.project),
+            )
 
     def give_up(self, own: RunRecord | None) -> None:
         """Spares a controller node that a racing submission has put to work."""
@@ -133,12 +142,14 @@ class NewControllerNode:
 def _fleet_for(job: Job, state_url: str, resumes_from: Sequence[str]) -> Fleet:
     _refuse(terms.obstacles(job, state_url, resumes_from))
     fleet = terms.controller_node_fleet(job, state_url, resumes_from)
-    if "gcp" not in fleet.clouds:
-        return fleet
-    cloud = adapter_for("gcp", fleet.gcp.project)
-    has_bucket = cache(partial(cloud.has_bucket, ""))
-    _refuse(gcp_project.beyond_the_project(job, cloud.project() or "its project", has_bucket))
-    return gcp_project.without_grants_on(has_bucket, fleet)
+    cloud = _cloud_of(fleet)
+    _refuse(cloud.beyond_control(granted_for(job, job.fleet or Fleet())))
+    return cloud.without_needless_grants(fleet)
+
+
+def _cloud_of(fleet: Fleet) -> GrantsControl:
+    cloud = fleet.clouds[0]
+    return adapter_with(GrantsControl, cloud, provider_of(cloud).project_of(fleet))
 
 
 def _refuse(obstacles: Iterable[str]) -> None:
@@ -160,15 +171,6 @@ def _await_its_role(connection: Connection, fleet: Inventory, cancel: Event) -> 
             log.info("Waiting for its role to come into force, which can take some minutes")
         if cancel.wait(pause):
             return
-
-
-def _whereabouts(fleet: Inventory) -> dict[str, str]:
-    if fleet.cloud == "gcp":
-        return {"GOOGLE_PROJECT": fleet.project or ""}
-    from gpufleet.clouds.aws.api import home_region
-
-    # Pulumi looks for the state's bucket there.
-    return {"AWS_REGION": os.environ.get("AWS_REGION") or home_region()}
 
 
 def _variables(backend: Backend, job: Job) -> dict[str, str]:

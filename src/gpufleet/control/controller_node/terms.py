@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from gpufleet.clouds import providers
+from gpufleet.clouds.provider import HostsControllers
 from gpufleet.fleet.buckets import granted, granted_for
 from gpufleet.records.controller_nodes import ControllerNodeInfo
 from gpufleet.spec.fleet import MAX_SSH_KEYS, Fleet
@@ -18,17 +20,18 @@ STACK_SUFFIX = ".controller"
 _KEYS_ADDED = 2
 
 
-class _Reach(NamedTuple):
+class _Host(NamedTuple):
+    terms: HostsControllers
     scheme: str
     store: str
-    logins: str
-    """Matches the variables that the cloud's libraries would take for their own."""
 
 
-_REACH: dict[Cloud, _Reach] = {
-    "aws": _Reach("s3://", "S3", "AWS_"),
-    "gcp": _Reach("gs://", "GCS", "GOOGLE_(?!API_KEY$)|GCLOUD_|CLOUDSDK_|GCE_"),
-}
+def _hosts() -> dict[Cloud, _Host]:
+    return {
+        p.name: _Host(p, f"{p.buckets.scheme}://", p.buckets.title)
+        for p in providers()
+        if isinstance(p, HostsControllers) and p.buckets
+    }
 
 
 def stack_name(job_key: str) -> str:
@@ -37,14 +40,19 @@ def stack_name(job_key: str) -> str:
 
 def cloud_of(job: Job, state_url: str) -> Cloud:
     """Returns the node's cloud. Where job and state disagree, it is the one to advise."""
-    rented = [cloud for cloud in (job.fleet or Fleet()).clouds if cloud in _REACH] or [*_REACH]
-    return next((c for c in rented if state_url.startswith(_REACH[c].scheme)), rented[0])
+    hosts = _hosts()
+    able = [cloud for cloud in (job.fleet or Fleet()).clouds if cloud in hosts] or [*hosts]
+    return next((c for c in able if state_url.startswith(hosts[c].scheme)), able[0])
+
+
+def whereabouts(cloud: Cloud, project: str | None) -> dict[str, str]:
+    return _hosts()[cloud].terms.whereabouts(project)
 
 
 def obstacles(job: Job, state_url: str, resumes_from: Sequence[str] = ()) -> Iterator[str]:
     """A controller node has a role in one cloud, and nothing else of the user's."""
     fleet, cloud = job.fleet or Fleet(), cloud_of(job, state_url)
-    scheme, store, logins = _REACH[cloud]
+    terms, scheme, store = _hosts()[cloud]
     if not state_url.startswith(scheme):
         yield f"the state is in {state_url}; set PULUMI_BACKEND_URL to {scheme}BUCKET/PATH"
     elif re.search("[?&]profile=", state_url):
@@ -59,28 +67,26 @@ def obstacles(job: Job, state_url: str, resumes_from: Sequence[str] = ()) -> Ite
     for source in resumes_from:
         if not source.startswith(scheme):
             yield f"it would resume from {source}; copy that to {store}, or pass --fresh"
-    if own := [name for name in job.secrets if re.match(logins, name)]:
+    if own := [name for name in job.secrets if re.match(terms.login_variables, name)]:
         yield f"the secret {own[0]} would displace the controller's role; give it another name"
     if job.ports:
         yield "`ports` would lead to the controller's node; use `gpufleet tunnel` instead"
     if job.accept and job.accept.scenario:
         yield "accept.scenario is a file on this machine; use `accept: true`"
-    if fleet.private and cloud == "aws" and fleet.aws.vpc_id and not fleet.aws.jump_subnet:
-        yield "the nodes have no public address and no jump host; name an aws.jump_subnet"
-    if fleet.private and cloud == "gcp" and not fleet.gcp.jump_host:
-        yield "the nodes have no public address and no jump host; leave gcp.jump_host on"
+    if fleet.private and (remedy := terms.missing_jump_host(fleet)):
+        yield f"the nodes have no public address and no jump host; {remedy}"
     if len(fleet.ssh_keys) > MAX_SSH_KEYS - _KEYS_ADDED:
         yield f"it adds two `ssh_keys`, so list {MAX_SSH_KEYS - _KEYS_ADDED} at most"
 
 
 def controller_node_fleet(job: Job, state_url: str, resumes_from: Sequence[str] = ()) -> Fleet:
     """The outputs pass through its disk, so that is as large as a node's."""
-    served = job.fleet or Fleet()
+    served, cloud = job.fleet or Fleet(), cloud_of(job, state_url)
     inherited = {"clouds", "regions", "disk_gib", "ssh_cidrs", "ssh_keys", "tags"}
     fleet = Fleet.model_validate(
         {
             **served.model_dump(include=inherited),
-            "gcp": {"project": served.gcp.project} if served.gcp.project else {},
+            cloud: _hosts()[cloud].terms.controller_options(served),
             "market": "on-demand",
             "cpus": 2,
             "memory_gib": 4,

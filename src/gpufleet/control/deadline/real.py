@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from gpufleet.checkpoint import Checkpoint
+from gpufleet.clouds import provider_of, rented
 from gpufleet.control.attempt.resuming import newest_checkpoint
 from gpufleet.control.deadline import timing
 from gpufleet.control.deadline.conditions import Conditions
@@ -22,7 +23,6 @@ from gpufleet.market.offer import Offer
 from gpufleet.market.situation import PROBE_HOURS, Action, PricedPlace, Situation
 from gpufleet.progress import log
 from gpufleet.spec.fleet import Fleet
-from gpufleet.spec.terms import RENTED
 from gpufleet.store import Store
 
 
@@ -73,7 +73,11 @@ class RealConditions(Conditions):
         fleet, offer = run.job.fleet or Fleet(), self._places[action.site.name].offer
         try:
             return has_room(
-                offer, fleet.nodes, self._records, project=fleet.gcp.project, cancel=cancel
+                offer,
+                fleet.nodes,
+                self._records,
+                project=provider_of(offer.cloud).project_of(fleet),
+                cancel=cancel,
             )
         except GpufleetError as error:
             if cancel.is_set():
@@ -83,7 +87,7 @@ class RealConditions(Conditions):
 
     def probe_usd(self, site: PricedPlace) -> float:
         run, offer = self._run(), self._places[site.name].offer
-        bills = run.running_on and offer.cloud in RENTED
+        bills = run.running_on and offer.cloud in rented()
         return _node_usd(run, offer, PROBE_HOURS * 3600) if bills else 0
 
     def let_a_step_pass(self, cancel: threading.Event) -> None:

@@ -27,6 +27,7 @@ from gpufleet.progress import dollars, duration, log
 from gpufleet.records.events import Replay
 from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.job import Job
+from gpufleet.spec.terms import DEFAULT_CLOUD
 
 _COLUMNS = "InstanceType,AcceleratorName,AcceleratorCount,vCPUs,MemoryGiB,Price,SpotPrice,Region,"
 
@@ -104,5 +105,5 @@ def write_catalog(job: Job, problem: Problem) -> Path:
         csv.writer(text).writerow((*machine, *prices, zone.region, zone.zone))
     data = text.getvalue().encode()
     folder = home() / "catalog" / "replays" / hashlib.sha256(data).hexdigest()[:16]
-    write_atomically(folder / "local" / "vms.csv", data)
+    write_atomically(folder / DEFAULT_CLOUD / "vms.csv", data)
     return folder

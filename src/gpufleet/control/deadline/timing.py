@@ -1,11 +1,11 @@
 """How far a real run has come, and what a restart takes. Pure. Times are in seconds."""
 
+from gpufleet.clouds import rented
 from gpufleet.control.limits import working_seconds
 from gpufleet.control.state import RunState
 from gpufleet.errors import BadInput
 from gpufleet.progress import duration
 from gpufleet.spec.job import Job
-from gpufleet.spec.terms import RENTED
 
 # Until the run has measured a launch of its own.
 RENTED_LAUNCH_SECONDS = 600
@@ -55,5 +55,5 @@ def unsaved_work(run: RunState, now: float, last_saved_at: float | None) -> floa
 
 
 def _assumed_launch(job: Job) -> float:
-    rented = job.fleet and any(cloud in RENTED for cloud in job.fleet.clouds)
-    return RENTED_LAUNCH_SECONDS if rented else OTHER_LAUNCH_SECONDS
+    bills = job.fleet and any(cloud in rented() for cloud in job.fleet.clouds)
+    return RENTED_LAUNCH_SECONDS if bills else OTHER_LAUNCH_SECONDS

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import gpufleet
-from gpufleet.clouds import adapter_for
+from gpufleet.clouds import adapter_for, providers
 from gpufleet.clouds.base import Check
 from gpufleet.errors import GpufleetError
 from gpufleet.home import home, host_name, login_name, owner
@@ -61,7 +61,8 @@ def private_names(project: Project | None, clouds: Sequence[Cloud]) -> dict[str,
         names |= dict.fromkeys([project.name, project.root.name], "<project>")
         for stack in project.stack_names():
             with suppress(GpufleetError):
-                names[read_stack_file(project.stack_file(stack)).fleet.gcp.project] = "<account>"
+                fleet = read_stack_file(project.stack_file(stack)).fleet
+                names |= {each.project_of(fleet): "<account>" for each in providers()}
     for cloud in clouds:
         with suppress(GpufleetError):
             names[adapter_for(cloud).project()] = "<account>"

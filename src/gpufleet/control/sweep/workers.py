@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from gpufleet.clouds import provider_of
 from gpufleet.clouds.first_boot import Expiry
 from gpufleet.control.attempt import collect, ranks
 from gpufleet.control.attempt.client import AgentClient
@@ -25,7 +26,6 @@ from gpufleet.parallel import in_background
 from gpufleet.progress import log
 from gpufleet.records.events import AttemptEnded, NodeRef
 from gpufleet.remote.connection import CommandFailed
-from gpufleet.spec.terms import RENTED
 from gpufleet.stack.access import NodeGone
 
 # sshd allows ten sessions on a connection, and the poll must always find one free.
@@ -150,7 +150,11 @@ class Worker:
         self._note(state, report["states"]["trials"])
         if state.phase == "new" and not context.stop_order:
             self._start()
-        elif state.phase == "running" and run.owns_fleet and self.access.inventory.cloud in RENTED:
+        elif (
+            state.phase == "running"
+            and run.owns_fleet
+            and provider_of(self.access.inventory.cloud).poweroff
+        ):
             self._set_the_timer(run.bill.stop_at)
         return report["states"]
 

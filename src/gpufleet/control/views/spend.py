@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from gpufleet.clouds import RENTED
+from gpufleet.clouds import provider_of
 from gpufleet.control.state import RunState, replay
 from gpufleet.control.views.status import readable_state
 from gpufleet.fleet.overheads import built_overheads, planned_overheads
@@ -104,7 +104,7 @@ def stack_charges(
             lasting = lasting if nodes else kept
         elif update.fleet and update.placement:
             started, placement, nodes = update.started, update.placement, update.fleet.nodes
-            lifetime = update.fleet.max_lifetime if placement.cloud in RENTED else None
+            lifetime = update.fleet.max_lifetime if provider_of(placement.cloud).poweroff else None
             # Running nodes may keep a longer lifetime than the one that is declared now.
             expires = max(expires, update.ended + (lifetime or math.inf))
             beside = planned_overheads(update.fleet, placement.cloud, placement.machine)
@@ -120,7 +120,9 @@ def stack_charges(
             for usd_per_hour, until in ((of_nodes, min(ended, expires)), (lasting, ended)):
                 if usd_per_hour and until > started:
                     usd = usd_per_hour * (until - started) / 3600
-                    yield Charge(started, until, usd, placement.cloud == "local", stack=name)
+                    yield Charge(
+                        started, until, usd, provider_of(placement.cloud).simulated, stack=name
+                    )
 
 
 def totals(charges: Sequence[Charge]) -> dict[str, list[Total]]:

@@ -8,7 +8,7 @@ from typing import get_args
 
 from filelock import Timeout
 
-from gpufleet.clouds import CloudError, adapter_for
+from gpufleet.clouds import CloudError, adapter_for, provider_of
 from gpufleet.control.attempt.collect import submitted_here
 from gpufleet.control.controller import control_lock
 from gpufleet.control.controller_node import lock
@@ -162,7 +162,7 @@ def _fleet_status(
         usd=round(sum(_usd_so_far(fleet, now) for fleet in state.fleets), 6),
         usd_per_hour=sum(hourly.values()),
         usd_per_hour_by_item=hourly,
-        simulated=all(fleet.placement.cloud == "local" for fleet in state.fleets),
+        simulated=all(provider_of(fleet.placement.cloud).simulated for fleet in state.fleets),
         stack=f"{stack.project}/{stack.name}",
         owner=state.fleets[0].placement.owner,
         nodes=nodes,

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from gpufleet.clouds import cloud_names
 from gpufleet.errors import BadInput
 from gpufleet.files import write_atomically
 from gpufleet.fleet.probe.places import like_for_like
@@ -16,7 +17,7 @@ from gpufleet.fleet.probe.reading import Listing, Record, Subject
 from gpufleet.market.sources import load_catalog
 from gpufleet.market.traces import TRACE_FORMAT
 from gpufleet.progress import counted, log
-from gpufleet.spec.terms import CLOUDS, Gpu, Market, parse_choice, parse_gpu
+from gpufleet.spec.terms import Gpu, Market, parse_choice, parse_gpu
 
 MAX_TICKS = 1_000_000
 HOLDS_SECONDS = 86_400
@@ -92,7 +93,7 @@ def from_catalog(folder: Path | None) -> Callable[[Subject], Listing]:
     @cache
     def listed(subject: Subject) -> Listing:
         try:
-            cloud, gpu = parse_choice(subject.cloud, CLOUDS), parse_gpu(subject.gpu)
+            cloud, gpu = parse_choice(subject.cloud, cloud_names()), parse_gpu(subject.gpu)
         except ValueError as error:
             raise BadInput(f"a record cannot be priced: {error}") from error
         for offer, _ in like_for_like(catalog(cloud), gpu, "spot"):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from gpufleet.clouds import provider_of
 from gpufleet.fleet.probe.reading import Record, Subject
 
 By = Literal["cloud", "place", "hour"]
@@ -107,7 +108,7 @@ def as_json(group: Group, tally: Tally) -> dict[str, Any]:
     times = {"": tally.running_seconds, "ssh_": tally.ssh_seconds}
     return {
         **{name: value for name, value in group._asdict().items() if value is not None},
-        "simulated": group.cloud == "local",
+        "simulated": provider_of(group.cloud).simulated,
         "trials": tally.trials,
         "failures": tally.failures,
         "success_rate": tally.success_rate,

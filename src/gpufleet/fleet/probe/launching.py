@@ -6,14 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pkgutil import resolve_name
 from typing import Self
 
 from filelock import FileLock, Timeout
 
-from gpufleet.clouds import RENTED, CloudError, adapter_for
-from gpufleet.clouds.base import BACKEND_TAG, STACK_TAG, TryElsewhere
+from gpufleet.clouds import CloudError, adapter_for, adapter_with, provider_of, rented
+from gpufleet.clouds.base import BACKEND_TAG, STACK_TAG, Account, TryElsewhere
 from gpufleet.clouds.probing import CloudProber, ProbeGroup
-from gpufleet.errors import GpufleetError
+from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.fleet import history
 from gpufleet.fleet.probe.trial import (
     LEAST_BILLED_SECONDS,
@@ -50,7 +51,7 @@ def has_room(
 
     Raises where the answer is not about the place, as with bad credentials.
     """
-    if offer.cloud not in RENTED:
+    if offer.cloud not in rented():
         return by_stated_capacity(offer, nodes).failure is None
     with Prober(records, project=project, cancel=cancel) as prober:
         trial = prober.attempt(offer, nodes)
@@ -97,7 +98,7 @@ class Prober:
         self, offer: Offer, nodes: int = 1, when_ready: Callable[[], object] = lambda: None
     ) -> Trial:
         """`when_ready` is called once, just before the launch or in its place."""
-        if offer.cloud not in RENTED:
+        if offer.cloud not in rented():
             when_ready()
             return by_stated_capacity(offer, nodes)
         trial, cloud_prober, probe_group = Trial(offer, nodes), None, None
@@ -142,7 +143,8 @@ class Prober:
     def _prober_for(self, offer: Offer) -> CloudProber:
         with self._turn:
             if offer.cloud not in self._cloud_probers:
-                cloud = adapter_for(offer.cloud, self._project if offer.cloud == "gcp" else None)
+                has_projects = provider_of(offer.cloud).has_projects
+                cloud = adapter_for(offer.cloud, self._project if has_projects else None)
                 if not cloud.has_credentials() or not (project := cloud.project()):
                     raise CloudError(f"there are no {offer.cloud} credentials, or no project")
                 site = ProbedRegion(offer.cloud, project, offer.region)
@@ -236,14 +238,11 @@ def _remove(records: Store, intent: Intent, known: Mapping[str, CloudProber]) ->
 def _cloud_probers(
     records: Store, name: str, site: ProbedRegion, ssh_cidrs: Sequence[str] = ()
 ) -> CloudProber:
-    tags = _tags(records, name)
-    if site.cloud == "aws":
-        from gpufleet.clouds.aws.prober import AwsProber
-
-        return AwsProber(adapter_for("aws", site.project), name, tags, ssh_cidrs)
-    from gpufleet.clouds.gcp.prober import GcpProber
-
-    return GcpProber(adapter_for("gcp", site.project), name, tags, ssh_cidrs)
+    if not (probes := provider_of(site.cloud).probes):
+        raise BadInput(f"{site.cloud} cannot be probed")
+    prober: type[CloudProber] = resolve_name(probes.prober)
+    cloud = adapter_with(Account, site.cloud, site.project)
+    return prober(cloud, name, _tags(records, name), ssh_cidrs)
 
 
 def _tags(records: Store, name: str) -> dict[str, str]:

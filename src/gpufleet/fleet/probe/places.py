@@ -1,21 +1,20 @@
 """Which machines a probe asks for, and where. Pure."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from gpufleet.clouds import provider_of
 from gpufleet.errors import BadInput, did_you_mean
 from gpufleet.market.catalog import Catalog
-from gpufleet.market.hardware import GCP_SPOT_ONLY, GCP_SPOT_OR_RESERVED
 from gpufleet.market.need import Need
 from gpufleet.market.offer import Offer
 from gpufleet.market.ranking import rank
 from gpufleet.spec.terms import Cloud, Gpu, Market
 
 MAX_PLACES = 50
-# cloud-gpu-reliability's places. For a T4, these sizes give its machines too.
-USUAL_PLACES: Mapping[Cloud, str] = {"aws": "us-east-1", "gcp": "us-central1-b"}
+# For a T4, these sizes give cloud-gpu-reliability's machines, as the usual places are its places.
 LEAST_CPUS, LEAST_MEMORY_GIB = 4, 15
 
 
@@ -39,7 +38,7 @@ def like_for_like(catalog: Catalog, gpu: Gpu, market: Market) -> list[Candidate]
     prices = {offer.place: offer.usd_per_hour for offer in catalog.offers(need.wants)}
     by_zone: dict[tuple[str, str], Candidate] = {}
     for offer in rank(catalog, need):
-        if market == "spot" or offer.machine not in (*GCP_SPOT_ONLY, *GCP_SPOT_OR_RESERVED):
+        if market == "spot" or provider_of(offer.cloud).sells_on_demand(offer.machine):
             as_spot = prices.get(offer._replace(market="spot").place)
             by_zone.setdefault((offer.cloud, offer.zone), Candidate(offer, as_spot))
     return list(by_zone.values())
@@ -62,7 +61,8 @@ def choose_places(
             there = [place for place in (*regions, *zones) if place.cloud == cloud]
             if not there:
                 raise BadInput(f"{cloud} lists no such node; name the other cloud with --cloud")
-            chosen.append(next((p for p in there if p.name == USUAL_PLACES.get(cloud)), there[0]))
+            usual = probes.usual_place if (probes := provider_of(cloud).probes) else None
+            chosen.append(next((p for p in there if p.name == usual), there[0]))
     if len(distinct := sorted(set(chosen), key=lambda place: place[:2])) > MAX_PLACES:
         raise BadInput(f"{len(distinct)} places match; a probe takes {MAX_PLACES} at most")
     return distinct

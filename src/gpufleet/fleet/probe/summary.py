@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from gpufleet.clouds import provider_of
 from gpufleet.fleet.probe.figures import PERCENTILES, By, Figures, Group, Tally, percentile
 from gpufleet.report.text import table
 
@@ -71,7 +72,7 @@ def _cut(error: str, width: int) -> str:
 
 
 def _cloud(group: Group) -> str:
-    return "local (simulated)" if group.cloud == "local" else group.cloud
+    return f"{group.cloud} (simulated)" if provider_of(group.cloud).simulated else group.cloud
 
 
 def _nodes(group: Group) -> str:

@@ -4,10 +4,10 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from gpufleet.clouds.pool.options import PoolMachine
 from gpufleet.market import hardware
 from gpufleet.market.offer import Offer
 from gpufleet.spec.fleet import Fleet
-from gpufleet.spec.pool import PoolMachine
 
 
 def pool_offers(fleet: Fleet, taken: Collection[str], held: Sequence[str] = ()) -> list[Offer]:

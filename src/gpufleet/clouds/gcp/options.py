@@ -58,3 +58,6 @@ class GcpOptions(UserModel):
         if info.data["network"] and not subnets:
             raise ValueError("network needs a subnet for each region, as in {us-central1: default}")
         return subnets
+
+
+FIELD = GcpOptions, GcpOptions()

@@ -48,3 +48,6 @@ class AwsOptions(UserModel):
                 else "vpc_id needs a subnet for each zone to use, as in {use2-az1: subnet-0a1b}"
             )
         return value
+
+
+FIELD = AwsOptions, AwsOptions()

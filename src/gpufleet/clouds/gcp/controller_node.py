@@ -3,15 +3,15 @@
 import re
 from collections.abc import Callable, Iterator
 
-from gpufleet.fleet.buckets import granted_for
 from gpufleet.spec.fleet import Fleet
-from gpufleet.spec.job import Job
 
 _PUBLISHERS_OF_IMAGES = re.compile(r".+-cloud|deeplearning-platform-release|ml-images|ubuntu-os-.+")
 
 
-def beyond_the_project(job: Job, project: str, has_bucket: Callable[[str], bool]) -> Iterator[str]:
-    options = granted_for(job, job.fleet or Fleet()).gcp
+def beyond_the_project(
+    fleet: Fleet, project: str, has_bucket: Callable[[str], bool]
+) -> Iterator[str]:
+    options = fleet.gcp
     for name in sorted(set(map(_bucket, (*options.gcs_read, *options.gcs_write)))):
         if not has_bucket(name):
             yield f"gs://{name} is no bucket of {project}, so the controller cannot share it"

@@ -10,23 +10,30 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpufleet.clouds.base import CloudAdapter, MachineState
+from gpufleet.clouds.base import (
+    NODE_VARIABLE,
+    LaunchError,
+    MachineState,
+    StopsAndStarts,
+)
 from gpufleet.files import make_removable
 from gpufleet.home import home
+from gpufleet.market.offer import Offer
 from gpufleet.remote.local import is_gone, set_aside
 
-# Inherited by everything that a node runs, so that destroying the node finds it all.
-NODE_VARIABLE = "GPUFLEET_LOCAL_NODE"
 _STOPPED = ".gpufleet-stopped"
 
 
-class LocalAdapter(CloudAdapter):
+class LocalAdapter(StopsAndStarts):
     def machine_states(self, region: str, ids: Sequence[str]) -> dict[str, MachineState]:
         return {id_: _state_of(Path(id_)) for id_ in ids}
 
     def end_machine(self, region: str, machine_id: str) -> bool:
         destroy_folder(machine_id)
         return True
+
+    def translate(self, diagnostics: str, offer: Offer) -> LaunchError | None:
+        return None  # making a folder is never refused for its place
 
     def stop_machines(self, region: str, ids: Sequence[str]) -> None:
         for machine_id in ids:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpufleet.clouds.base import (
+    NODE_VARIABLE,
     Check,
     CloudAdapter,
     CloudError,
@@ -13,7 +14,6 @@ from gpufleet.clouds.base import (
     MachineState,
     TryElsewhere,
 )
-from gpufleet.clouds.local import NODE_VARIABLE
 from gpufleet.errors import GpufleetError
 from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Scope

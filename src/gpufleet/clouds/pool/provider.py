@@ -1,0 +1,60 @@
+"""The user's own machines, as a provider."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from gpufleet.clouds import pool
+from gpufleet.clouds.base import Check
+from gpufleet.clouds.provider import ListsMachines, Provider
+from gpufleet.market.offer import Offer
+from gpufleet.parallel import each
+from gpufleet.spec.terms import Gpu
+
+if TYPE_CHECKING:
+    from gpufleet.spec.fleet import Fleet
+    from gpufleet.spec.placement import Placement
+
+
+class Pool(Provider, ListsMachines):
+    title = "a pool"
+    bills = False
+    node = "borrowed"
+    poweroff = None
+
+    adapter = "gpufleet.clouds.pool:PoolAdapter"
+    component = "gpufleet.components.pool.fleet:PoolFleet"
+    options = "gpufleet.clouds.pool.options:FIELD"
+
+    def gpus(self, fleet: Fleet) -> tuple[Gpu | None, ...]:
+        return tuple(machine.gpu for machine in fleet.pool)
+
+    def taken(
+        self, fleet: Fleet, held: Sequence[str], backend_id: str, project: str, stack: str
+    ) -> dict[str, str]:
+        ours = [pool.node_id(backend_id, project, stack, *entry) for entry in enumerate(held)]
+        return pool.obstacles([machine.host for machine in fleet.pool], ours)
+
+    def offers(self, fleet: Fleet, taken: Iterable[str], held: Sequence[str]) -> list[Offer]:
+        from gpufleet.clouds.pool.offers import pool_offers
+
+        return pool_offers(fleet, set(taken), held)
+
+    def fits(self, fleet: Fleet, placement: Placement) -> bool:
+        hosts = {machine.host for machine in fleet.pool}
+        return len(placement.hosts) == fleet.nodes and hosts >= set(placement.hosts)
+
+    def checkup(self, fleets: Sequence[Fleet]) -> list[Check]:
+        return each(pool.check_host, dict.fromkeys(m.host for f in fleets for m in f.pool))
+
+    def release_all_but(
+        self, keep: Collection[str], placement: Placement, project: str, stack: str
+    ) -> None:
+        for rank, host in enumerate(placement.hosts):
+            node = pool.node_id(placement.backend_id or "", project, stack, rank, host)
+            if node not in keep:
+                pool.release(node)
+
+    def left_on(self, machine_id: str) -> str:
+        return f"{pool.LEASE} and ~/{pool.folder_of(machine_id)}"

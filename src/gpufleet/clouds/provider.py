@@ -1,0 +1,218 @@
+"""The contract of a provider: what it is like, what it costs, and where its other parts are.
+
+Nothing here asks a cloud anything; that is its adapter's work. Parts that import an SDK or
+pydantic are named as `module:attribute`, and loaded when they are used.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from gpufleet.market.rates import Rates
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from gpufleet.clouds.base import Check
+    from gpufleet.market.catalog import GpuFilter
+    from gpufleet.market.catalog_file import Row
+    from gpufleet.market.need import Constraint
+    from gpufleet.market.offer import Offer
+    from gpufleet.spec.fleet import Fleet
+    from gpufleet.spec.placement import Placement
+    from gpufleet.spec.terms import Cloud, Gpu
+
+
+class Extras(NamedTuple):
+    """What a fleet would have beside its nodes, as far as that changes its price."""
+
+    nat: bool = False
+    jump_host: bool = False
+    """Both only for private nodes."""
+    shared_gib: float = 0
+    disk_iops: int | None = None
+
+
+class DefaultImage(NamedTuple):
+    setting: str
+    """The option that names an image of the user's instead."""
+    cpu_gib: int
+    gpu_gib: int
+    """The least boot disk that it fits on, without and with GPUs."""
+
+
+class Buckets(NamedTuple):
+    """A cloud's own object store, which its nodes reach through their role."""
+
+    scheme: str
+    title: str
+    option: str
+    """The start of the options `<option>_read` and `<option>_write`, which grant URLs."""
+    declare: str
+    """The function that declares a `DefaultBucket` in a Pulumi program."""
+
+
+class Probes(NamedTuple):
+    prober: str
+    """Its `CloudProber`."""
+    usual_place: str
+
+
+class Provider:
+    """An entry point names a subclass, which sets every attribute that has no value here."""
+
+    bills: bool
+    """It has accounts and a bill, so its adapter must list resources by their tags."""
+    node: Literal["vm", "container", "borrowed", "folder"]
+    """Only a VM has sudo and systemd. A borrowed machine is the user's, and a folder simulated."""
+    poweroff: Literal["ends the bill", "keeps the disk"] | None
+    """What a node achieves by powering itself off. None if it cannot end its own bill."""
+    metadata_service: str | None = None
+    """The service, among those that the agent knows, that gives a node notices and tokens."""
+    enforces_lifetime = False
+    """The cloud itself deletes a machine at `max_lifetime`."""
+    has_shared_storage = False
+    has_projects = False
+    """A fleet stays in the project that it names, whichever credentials are in use."""
+    refresh_before_destroy = False
+    """Its Pulumi provider fails to delete a machine that is gone."""
+    machine_implies_gpus = False
+
+    adapter: str
+    """Its `CloudAdapter`."""
+    component: str
+    """Its `FleetComponent`."""
+    options: str | None = None
+    """The pydantic type and the default of `fleet.<name>`, as a pair."""
+    sdk: str | None = None
+    """The Pulumi SDK that gpufleet's extra of this name installs. None for a dynamic provider."""
+    resource_rules: str | None = None
+    """Its `ResourceRules`, if its fleets are made of an SDK's resources."""
+    buckets: Buckets | None = None
+    """With these, its adapter is a `HasBuckets`."""
+    probes: Probes | None = None
+
+    rates = Rates()
+    price_list: Path | None = None
+    """A price list that comes with the provider, in place of the public catalog's."""
+
+    def __init__(self, name: Cloud) -> None:
+        self.name = name
+        for part in ("bills", "node", "poweroff", "adapter", "component"):
+            if not hasattr(self, part):
+                raise TypeError(f'it does not set "{part}"')
+
+    @property
+    def title(self) -> str:
+        """Returns what a sentence calls it."""
+        return self.name
+
+    @property
+    def simulated(self) -> bool:
+        return self.node == "folder"
+
+    def project_of(self, fleet: Fleet) -> str | None:
+        """Returns the project that the fleet's options name."""
+        return None
+
+    def pins_zones(self, fleet: Fleet) -> bool:
+        """Tells whether the fleet builds a network, which needs the region's zones."""
+        return self.node == "vm"
+
+    def default_image(self, fleet: Fleet) -> DefaultImage | None:
+        """Returns None if the fleet names an image of its own, or the cloud has none."""
+        return None
+
+    def nodes(self, rows: Sequence[Row], wanted: GpuFilter) -> Iterator[Row]:
+        """Yields a row for each whole node: a machine with its GPUs, or a CPU node."""
+        is_plain_host = cache(self.is_plain_host)
+        for row in rows:
+            if row.machine and wanted(row.gpu) and (row.gpu_name or is_plain_host(row.machine)):
+                yield row
+
+    def attaches_gpus_to(self, machine: str) -> bool:
+        """Tells whether a machine that is listed without GPUs can be part of a GPU node."""
+        return False
+
+    def is_plain_host(self, machine: str) -> bool:
+        """Tells whether a machine without GPUs can be a CPU node: x86-64 Linux, by the hour."""
+        return not self.is_arm(machine)
+
+    def sells_on_demand(self, machine: str) -> bool:
+        """Tells whether it can be had on demand with no reservation, as its price suggests."""
+        return True
+
+    def is_arm(self, machine: str) -> bool:
+        return False
+
+    def quota_family(self, machine: str, gpu: Gpu | None) -> str:
+        """Machines of one family draw on the same quota, so one's refusal speaks for the others."""
+        return gpu.name.lower() if gpu else "cpu"
+
+    def constraints(self, fleet: Fleet) -> Iterable[Constraint]:
+        """Returns what its own offers must meet, because it would refuse the others."""
+        return ()
+
+    def extras(self, fleet: Fleet) -> Extras:
+        return Extras(shared_gib=fleet.expected_shared_gib)
+
+    def interconnect(self, machine: str) -> tuple[list[str], dict[str, str]]:
+        """Returns the bash and the variables that make several nodes use a faster network."""
+        return [], {}
+
+
+class ListsMachines(ABC):
+    """A provider of the machines that a fleet's options list. It has no catalog."""
+
+    @abstractmethod
+    def gpus(self, fleet: Fleet) -> tuple[Gpu | None, ...]:
+        """Returns the GPUs of each machine."""
+
+    @abstractmethod
+    def taken(
+        self, fleet: Fleet, held: Sequence[str], backend_id: str, project: str, stack: str
+    ) -> dict[str, str]:
+        """Asks the machines, and returns why each that this stack cannot have is not free."""
+
+    @abstractmethod
+    def offers(self, fleet: Fleet, taken: Iterable[str], held: Sequence[str]) -> list[Offer]:
+        """Returns offers of the other machines, in which those `held` keep their ranks."""
+
+    @abstractmethod
+    def fits(self, fleet: Fleet, placement: Placement) -> bool:
+        """Tells whether the fleet still lists the placement's machines, and needs as many."""
+
+    @abstractmethod
+    def checkup(self, fleets: Sequence[Fleet]) -> list[Check]: ...
+
+    @abstractmethod
+    def release_all_but(
+        self, keep: Collection[str], placement: Placement, project: str, stack: str
+    ) -> None:
+        """Gives back the placement's machines, even those that a killed update did not record."""
+
+    @abstractmethod
+    def left_on(self, machine_id: str) -> str:
+        """Names what stays on a machine that is forgotten without being released."""
+
+
+class HostsControllers(ABC):
+    """A provider on which a node can drive a job. Its adapter is a `GrantsControl`."""
+
+    login_variables: str
+    """Matches the variables that the cloud's libraries would take for their own."""
+
+    @abstractmethod
+    def missing_jump_host(self, fleet: Fleet) -> str | None:
+        """Says how to get one, if a controller could not reach the fleet's private nodes."""
+
+    @abstractmethod
+    def controller_options(self, fleet: Fleet) -> dict[str, str]:
+        """Returns the options that a controller node takes over from the fleet that it drives."""
+
+    @abstractmethod
+    def whereabouts(self, project: str | None) -> dict[str, str]:
+        """Returns the variables that tell a controller's libraries where they are."""

@@ -1,0 +1,12 @@
+"""Shows type checkers the options of the providers that come with gpufleet. It never runs."""
+
+from gpufleet.clouds.aws.options import AwsOptions
+from gpufleet.clouds.gcp.options import GcpOptions
+from gpufleet.clouds.pool.options import PoolMachine
+from gpufleet.spec.fields import UserModel
+
+
+class BuiltInOptions(UserModel):
+    aws: AwsOptions = AwsOptions()
+    gcp: GcpOptions = GcpOptions()
+    pool: tuple[PoolMachine, ...] = ()
