@@ -1,19 +1,25 @@
-"""What every backend promises, checked in the same words on all four."""
+"""What every backend promises, checked in the same words on each."""
 
 import json
+import os
+import signal
 from contextlib import ExitStack
 from importlib.util import find_spec
 from zipfile import ZipFile
 
 import pytest
 
+from gpufleet.checkpoint import Repository
 from gpufleet.spec.inventory import Inventory
 from tests.support import awkward
+from tests.support.pods import install_pods
 from tests.support.pool import OwnMachines
-from tests.support.workspace import CATALOG, Workspace, deploy_changes
+from tests.support.workspace import CATALOG, Workspace, deploy_changes, wait_until
 from tests.testcloud import aws, gcp
 
 pytestmark = pytest.mark.slow
+
+PODS = pytest.param("pods", marks=pytest.mark.aws)  # it needs root and packages, as AWS does
 
 RENDEZVOUS = """\
 import os, socket, time
@@ -45,6 +51,7 @@ def write_wheel(workspace):
         pytest.param("aws", marks=pytest.mark.aws),
         pytest.param("gcp", marks=pytest.mark.gcp),
         pytest.param("pool", marks=pytest.mark.aws),
+        PODS,
     ]
 )
 def backend(request, tmp_path):
@@ -57,14 +64,17 @@ def backend(request, tmp_path):
             module, start = (gcp, gcp.GcpTestCloud) if name == "gcp" else (aws, aws.AwsTestCloud)
             if reason := module.unavailable_reason():
                 pytest.skip(reason)
-            clouds.append(stack.enter_context(start(tmp_path)))
+            if name != "pods":
+                clouds.append(stack.enter_context(start(tmp_path)))
         workspace = Workspace(tmp_path, *clouds)
         stack.callback(workspace.kill_everything)
         if name == "pool":
             machines = OwnMachines(clouds[0], workspace, 2)
             yield workspace, fleet | {"pool": machines.listed(usd_per_hour=0.1)}, machines.files
-        elif name == "local":
-            yield workspace, fleet, lambda: list(workspace.home.glob("local/*"))
+        elif name in ("local", "pods"):
+            if name == "pods":
+                install_pods(workspace)
+            yield workspace, fleet, lambda: list(workspace.home.glob(f"{name}/*"))
         else:
             yield workspace, fleet, clouds[0].leftovers
 
@@ -115,3 +125,31 @@ def test_a_fleet_is_built_used_and_destroyed(backend):
     workspace.gpufleet("down", "train")
     assert existing() == before
     assert workspace.json("status") == []
+
+
+@pytest.mark.parametrize("backend", [PODS], indirect=True)
+def test_a_provider_from_another_package_recovers_a_job(backend, minio):
+    workspace, fleet, existing = backend
+    login = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    workspace.env |= login
+    workspace.job(
+        fleet=fleet | {"nodes": 1, "pods": {"env": list(map("=".join, login.items()))}},
+        checkpoint={"store": minio.url()},
+        run="""
+        ! sudo true && ! systemctl --version || exit 9
+        step=$GPUFLEET_CHECKPOINT_DIR/step
+        if [ -e $step ]; then echo "resumed at $(cat $step)"; exit; fi
+        echo 7 > $step; gpufleet-commit 7; echo "saved $((3 + 4))"; sleep 600
+        """,
+    )
+    running = workspace.start("run", "job.yaml", "--yes", "--json")
+    running.wait_for("saved 7")
+    wait_until(lambda: Repository(minio.url()).checkpoints())
+    [pod] = existing()
+
+    os.kill(json.loads((pod / "pod.json").read_text())["pid"], signal.SIGKILL)
+
+    assert running.finish() == 0, running.stderr
+    assert "resumed at 7" in running.stderr
+    assert len(json.loads(running.stdout)["attempts"]) == 2
+    assert existing() == []

@@ -131,10 +131,10 @@ def test_a_running_fleet_moves_only_for_more_than_the_move_costs():
     assert choose(fleet(), FIRST, UP, cheaper).changed
 
 
-def with_rows(change, stale=False):
-    prices = PRICES.clouds["aws"]
+def with_rows(change, stale=False, cloud="aws"):
+    prices = PRICES.clouds[cloud]
     rows = [changed for row in prices.rows if (changed := change(row))]
-    return Survey(Catalog({"aws": replace(prices, rows=rows, stale=stale)}))
+    return Survey(Catalog({cloud: replace(prices, rows=rows, stale=stale)}))
 
 
 def test_stale_or_vanished_prices_never_move_a_running_fleet():
@@ -227,12 +227,13 @@ def test_another_gcp_project_is_a_change_and_a_move():
     ("wanted", "change"),
     [
         ({"gpu": None}, {"memory_gib": 0.6}),
-        ({"market": "on-demand"}, {"machine": "a3-highgpu-1g"}),
+        ({"clouds": "gcp", "market": "on-demand"}, {"machine": "a3-highgpu-1g"}),
     ],
 )
 def test_what_could_not_work_is_not_chosen(wanted, change):
+    changed = with_rows(lambda row: row._replace(**change), cloud=wanted.get("clouds", "aws"))
     with pytest.raises(NoMatch, match=r"the default for CPU nodes|only as spot"):
-        choose(fleet(**wanted), None, Standing(), with_rows(lambda row: row._replace(**change)))
+        choose(fleet(**wanted), None, Standing(), changed)
 
 
 def test_the_highest_price_counts_places_at_the_back_of_the_queue():

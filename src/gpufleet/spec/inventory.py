@@ -3,8 +3,8 @@
 from pydantic import BaseModel, ConfigDict
 
 from gpufleet.clouds import provider_of
-from gpufleet.spec.fields import CloudName, GpuField
-from gpufleet.spec.terms import Market, SharedStorage
+from gpufleet.spec.fields import GpuField
+from gpufleet.spec.terms import Cloud, Market, SharedStorage
 
 INVENTORY_FORMAT = 1
 
@@ -44,7 +44,7 @@ class SharedFiles(_Output):
 
 class Inventory(_Output):
     format: int = INVENTORY_FORMAT
-    cloud: CloudName
+    cloud: Cloud
     project: str | None = None
     region: str
     zone: str
