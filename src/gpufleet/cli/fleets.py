@@ -10,7 +10,7 @@ import click
 
 from gpufleet.cli import options
 from gpufleet.cli.output import price, print_json
-from gpufleet.errors import BadInput
+from gpufleet.errors import BadInput, GpufleetError
 from gpufleet.progress import counted, log
 
 
@@ -97,12 +97,18 @@ def up(
 )
 def deploy(stack: str, engine: str | None) -> None:
     """Make a fleet ready for jobs, with pyinfra."""
-    from gpufleet.fleet.deploy import deploy, refuse_an_engine_that_cannot_work
+    from gpufleet.fleet.deploy import DeployFailed, deploy, refuse_an_engine_that_cannot_work
     from gpufleet.stack.lookup import live_inventory, named_stack
 
     target = named_stack(stack)
     refuse_an_engine_that_cannot_work(engine, [live_inventory(target).cloud], standing=True)
-    deploy(target, verbose=True, standing=engine)
+    try:
+        deploy(target, verbose=True, standing=engine)
+    except DeployFailed as failed:
+        raise GpufleetError(
+            f"{failed}, and its nodes are still up. Deploy again, or for other machines run "
+            f"`gpufleet down {stack}` and then `gpufleet up --stack {stack}`."
+        ) from failed
 
 
 @click.command(short_help="Open a shell on a node, or join the job's tmux.")

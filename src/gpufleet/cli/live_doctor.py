@@ -52,7 +52,9 @@ def live_checks(
                 was_tried = kind == "shared" and isinstance(planned, _Planned)
                 if was_tried and not cancel.is_set() and (kept := blaming_the_storage(found)):
                     log.info("Trying again without shared storage")
-                    found = [*kept, *_run("unshared", plan(cloud, "unshared"), cancel)]
+                    found = _run("unshared", plan(cloud, "unshared"), cancel)
+                    # If it fails without the storage too, the storage is not to blame.
+                    found = [*(kept[1:] if blaming_the_storage(found) else kept), *found]
                 label = f"{cloud} {_LABELS[kind]}"
                 checks += [replace(check, subject=label + check.subject) for check in found]
     if cancel.is_set():
@@ -106,6 +108,7 @@ def _agree(plans: list[_Planned], *, ask: bool) -> None:
         "minutes more for shared storage. If each lasted its whole %s, all would cost %s.",
         *(duration(LIFETIME_SECONDS), dollars(usd)),
     )
+    log.info("As after any job, each region's default bucket stays. It holds a few kilobytes.")
     if ask:
         confirm("Launch?", "nothing was created")
 

@@ -90,6 +90,15 @@ class Tagged:
 
 
 @dataclass(frozen=True)
+class OwnImage:
+    key: str
+    """Where the fleet names it, as in `aws.images`."""
+    name: str
+    gib: int | None
+    """The least disk that holds it, or None if the cloud has no such image."""
+
+
+@dataclass(frozen=True)
 class Check:
     """One line of `gpufleet doctor`."""
 
@@ -140,6 +149,10 @@ class CloudAdapter(ABC):
 
     def default_image(self, region: str, machine: str, gpu: Gpu | None) -> str | None:
         """The image to pin, or None without credentials."""
+        return None
+
+    def own_image(self, fleet: Fleet, region: str) -> OwnImage | None:
+        """Looks up the image that the fleet names for a region, if it names one."""
         return None
 
     def image_family(self, machine: str, gpu: Gpu | None) -> str:

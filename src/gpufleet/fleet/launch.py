@@ -291,7 +291,7 @@ class Launch:
             ):
                 if not update(held=_left_behind(self._state, ending, placement)):
                     if places_with_ending_machines(self._stack, self._state):
-                        log.info("  what the old machines still hold goes with the next up or down")
+                        log.info("  the old network costs nothing, and goes at the next up or down")
                     else:
                         update()
         except PulumiError as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpufleet.clouds import CloudAdapter, CloudError, adapter_for, provider_of
+from gpufleet.errors import BadInput
 from gpufleet.fleet.standing import Standing
 from gpufleet.home import owner
 from gpufleet.market.catalog import Catalog
@@ -45,6 +46,8 @@ def pinned(
     cloud = adapter_for(new.cloud, project)
     nearby = [p for p in earlier if p.region == new.region]
     own_network, own_image = not provider.pins_zones(fleet), not provider.default_image(fleet)
+    if own_image and not standing.machines:  # running nodes outlive their image
+        _refuse_a_bad_image(fleet, new.region, cloud)
     zones = in_background(lambda: () if own_network else _zones(new, nearby, catalog, cloud))
     account = in_background(lambda: _if_answered(cloud.project))
     return new.model_copy(
@@ -55,6 +58,16 @@ def pinned(
             **identity,
         }
     )
+
+
+def _refuse_a_bad_image(fleet: Fleet, region: str, cloud: CloudAdapter) -> None:
+    """Refuses what the cloud would refuse only once the network is built."""
+    if (image := _if_answered(lambda: cloud.own_image(fleet, region))) is None:
+        return
+    if image.gib is None:
+        raise BadInput(f"{image.key}: {image.name} is not an image that you can use in {region}")
+    if image.gib > fleet.disk_gib:
+        raise BadInput(f"disk_gib must be at least {image.gib}, to hold the image {image.name}")
 
 
 def _zones(

@@ -55,6 +55,7 @@ def wait_for_ending_machines(
     deadline, cancel = time.monotonic() + _ENDING_SECONDS, cancel or threading.Event()
     for where in (where for where in places if ending_machines(stack, where)):
         log.info("Waiting for %s to end the machines that were released", where.region)
+        log.info("  They no longer bill, but ending them can take five minutes.")
         while ending_machines(stack, where):
             if time.monotonic() > deadline:
                 raise CloudError(f"the cloud has not ended the machines in {where.region}")

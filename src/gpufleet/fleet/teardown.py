@@ -19,6 +19,8 @@ def tear_down(stack: Stack, *, delete_storage: bool = False) -> None:
     keeps_files = not delete_storage and read_standing(stack, state).keeps_files
     partly = keeps_files or bool(state.other_resource_ids)
     hourly = [urn for fleet in state.fleets for urn in fleet.hourly_urns]
+    if not state.needs_no_plugin and any(f.placement.gpu and f.machines for f in state.fleets):
+        log.info("  A GPU machine can take five minutes to end, and does not bill meanwhile.")
     try:
         destroy(stack, state, only=hourly if partly else None)
     except PulumiError as error:

@@ -18,6 +18,17 @@ ARCHITECTURES = {
 }
 
 
+def least_gib(image):
+    return 75 if image.name.startswith("deeplearning") else 8
+
+
+class _SizedAmi(Ami):
+    @property
+    def block_device_mappings(self):
+        [root] = super().block_device_mappings
+        return [root | {"Ebs": root["Ebs"] | {"VolumeSize": least_gib(self)}}]
+
+
 class Images:
     def __init__(self):
         self._newest = 1
@@ -38,7 +49,7 @@ def _add_image(region, name, architecture, release):
     # The same in every test cloud, so that a stack file can pin it.
     image_id = "ami-" + hashlib.sha256(f"{region} {name} {release}".encode()).hexdigest()[:17]
     ec2 = ec2_backends[DEFAULT_ACCOUNT_ID][region]
-    ec2.amis[image_id] = Ami(
+    ec2.amis[image_id] = _SizedAmi(
         ec2,
         image_id,
         name=f"{name.split('/')[3]}-ubuntu-24.04-{architecture}-{release}",

@@ -6,6 +6,7 @@ import copy
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from tests.testcloud.aws import placement
+from tests.testcloud.aws.images import least_gib
 from tests.testcloud.aws.layer import Refused
 
 MAX_USER_DATA_BYTES = 16 * 1024
@@ -76,7 +77,7 @@ class Launch:
             f"The instance type cannot run an {image.architecture} image.",
             "InvalidParameterValue",
         )
-        least = 75 if image.name.startswith("deeplearning") else 8
+        least = least_gib(image)
         for mapping in self.params.get("BlockDeviceMappings", []):
             require(
                 int(mapping.get("Ebs", {}).get("VolumeSize", least)) >= least,

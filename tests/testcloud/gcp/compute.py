@@ -174,7 +174,8 @@ class Compute:
             raise not_found(path)
         name = name if name in names else names[-1]
         link = f"{LINK}projects/{owner}/global/images/{name}"
-        return {"name": name, "family": family, "status": "READY", "selfLink": link}
+        image = {"name": name, "family": family, "status": "READY", "selfLink": link}
+        return image | {"diskSizeGb": "100" if owner.startswith("deeplearning") else "10"}
 
     def compute_images_get(self, request):
         return self.image(request.path)

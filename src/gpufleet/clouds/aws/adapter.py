@@ -29,11 +29,13 @@ from gpufleet.clouds.base import (
     HasRegistry,
     LaunchError,
     MachineState,
+    OwnImage,
     StopsAndStarts,
     Tagged,
 )
 from gpufleet.market.offer import Offer
 from gpufleet.market.signals import Signals
+from gpufleet.spec.fleet import Fleet
 from gpufleet.spec.terms import Gpu
 
 
@@ -75,6 +77,12 @@ class AwsAdapter(Account, GivesSignals, StopsAndStarts, HasBuckets, HasRegistry,
         ssm = Api("ssm", region)
         with ssm.reading():
             return str(ssm.call("get_parameter", Name=name)["Parameter"]["Value"])
+
+    def own_image(self, fleet: Fleet, region: str) -> OwnImage | None:
+        name = fleet.aws.images.get(region)
+        if not (name and self.has_credentials()):
+            return None
+        return OwnImage("aws.images", name, instances.image_gib(region, name))
 
     def image_family(self, machine: str, gpu: Gpu | None) -> str:
         return machines.image_family(machine, gpu)

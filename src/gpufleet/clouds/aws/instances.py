@@ -73,6 +73,21 @@ def terminate(region: str, machine_id: str) -> bool:
     return True
 
 
+def image_gib(region: str, image_id: str) -> int | None:
+    """Returns the size of an image's root disk, or None if EC2 has no such image."""
+    ec2 = Api("ec2", region)
+    try:
+        with ec2.reading():
+            for image in ec2.call("describe_images", ImageIds=[image_id])["Images"]:
+                disks = image.get("BlockDeviceMappings", [])
+                root = (disk for disk in disks if disk["DeviceName"] == image["RootDeviceName"])
+                return int(next(root, {}).get("Ebs", {}).get("VolumeSize", 0))
+    except ApiError as error:
+        if not error.code.startswith("InvalidAMIID"):
+            raise
+    return None
+
+
 def state_of(instance: Row) -> MachineState:
     if instance.get("StateReason", {}).get("Code") == "Server.SpotInstanceTermination":
         return "preempted"

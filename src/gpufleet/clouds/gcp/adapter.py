@@ -14,6 +14,7 @@ from gpufleet.clouds.base import (
     HasRegistry,
     LaunchError,
     MachineState,
+    OwnImage,
     StopsAndStarts,
     Tagged,
 )
@@ -33,7 +34,7 @@ from gpufleet.clouds.gcp import (
     self_deletion,
     signals,
 )
-from gpufleet.clouds.gcp.api import Api, last_part, reading, resource_path
+from gpufleet.clouds.gcp.api import Api, Refused, last_part, reading, resource_path
 from gpufleet.clouds.gcp.controller_node import beyond_the_project, without_grants_on
 from gpufleet.clouds.gcp.tagged import GLOBAL, NETWORK, Finder, zones_of
 from gpufleet.market.offer import Offer
@@ -87,6 +88,19 @@ class GcpAdapter(
         with reading("compute"):
             family = machines.IMAGE_FAMILIES[machines.image_family(gpu)]
             return resource_path(self._api.get("compute", family)["selfLink"])
+
+    def own_image(self, fleet: Fleet, region: str) -> OwnImage | None:
+        if not ((name := fleet.gcp.image) and self.has_credentials()):
+            return None
+        try:
+            with reading("compute"):
+                return OwnImage(
+                    "gcp.image", name, int(self._api.get("compute", name)["diskSizeGb"])
+                )
+        except Refused as error:
+            if error.status != 404:
+                raise
+        return OwnImage("gcp.image", name, None)
 
     def image_family(self, machine: str, gpu: Gpu | None) -> str:
         return machines.image_family(gpu)
