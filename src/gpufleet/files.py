@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing files that survive a crash."""
 
-import codecs
 import errno
 import os
 import shutil
@@ -13,6 +12,7 @@ from typing import BinaryIO
 from gpufleet.errors import BadInput
 
 TEMPORARY_PREFIX = ".gpufleet-tmp-"
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _SYNC_ONE_BY_ONE = 64
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -26,26 +26,20 @@ def read_text(path: Path, max_mib: int) -> str:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from error
     if len(data) > max_mib << 20:
         raise BadInput(f"{path}: is larger than the limit of {max_mib} MiB")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    else:
-        encodings = _unmarked_utf_16(data) if b"\0" in data else ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise BadInput(f"{path}: is not text that gpufleet can read; save it as UTF-8")
+    try:
+        return decode(data)
+    except UnicodeError:
+        raise BadInput(f"{path}: is not text that gpufleet can read; save it as UTF-8") from None
 
 
-def _unmarked_utf_16(data: bytes) -> list[str]:
-    """Nearly any bytes decode as UTF-16, so only mostly Latin text with no NUL passes for it."""
-    halves = {"utf-16-le": data[1::2], "utf-16-be": data[::2]}
-    return [
-        encoding
-        for encoding, high in halves.items()
-        if high.count(0) > len(high) / 2 and "\0" not in data.decode(encoding, "replace")
-    ]
+def decode(data: bytes) -> str:
+    """Returns the text of a user's bytes. Raises UnicodeError if they are in no known encoding."""
+    import chardet  # it is slow to load, and nodes lack it
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    if not found["encoding"] or "\0" in (text := data.decode(found["encoding"])):
+        raise UnicodeError("it is not text")
+    return text
 
 
 @contextmanager

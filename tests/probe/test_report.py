@@ -68,7 +68,7 @@ def test_a_damaged_file_reports_like_a_clean_one_and_says_what_it_skipped(worksp
     assert re.search(f"gcp +capacity +1 +{SOLD_OUT}", shown)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(read, encoding, ending):
     saved = read(*(text.replace("\n", ending) for text in CLEAN), encoding=encoding)

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpufleet.agent.job.redaction import without_secrets
 from gpufleet.agent.layout import METRICS_FILE
+from gpufleet.files import decode
 from gpufleet.records.events import Metric
 
 MAX_FILE_KIB = 1024
@@ -41,19 +42,12 @@ def _load(path: Path) -> dict[str, Any]:
         raise ValueError(f"is larger than the limit of {MAX_FILE_KIB:,} KiB")
     data = path.read_bytes()
     try:
-        loaded = json.loads(_decoded(data), strict=False)
+        loaded = json.loads(decode(data), strict=False)
     except ValueError as error:
         raise ValueError(f"is not JSON: {error}" if data.strip() else "is empty") from error
     if not isinstance(loaded, dict):
         raise ValueError('must hold one object, such as {"loss": 0.1}')
     return loaded
-
-
-def _decoded(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _flattened(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

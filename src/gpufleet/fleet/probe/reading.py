@@ -1,7 +1,7 @@
 """Reads a record file, of gpufleet or of cloud-gpu-reliability, and says what it left out."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -129,8 +129,8 @@ def read_records(path: Path) -> Reading:
         if not (path.is_file() or path.is_fifo()):
             raise BadInput(f"{path}: is not a file")
         with path.open("rb") as file:
-            is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", errors="replace")
+            # The file may be huge or have torn lines, so its first bytes decide, as JSON allows.
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
             reading = _read(text, path)
     except OSError as error:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from error
