@@ -1,4 +1,4 @@
-"""The scenario that runs when none is named."""
+"""Builds the scenario that runs when none is named."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -29,7 +29,7 @@ _BRIEFLY: dict[str, dict[str, object]] = {
 
 
 def built_in(place: Place, without: Collection[str] = ()) -> Scenario:
-    """One test after another, so that none disturbs the next."""
+    """Returns the built-in scenario, whose tests run in turn so that none disturbs the next."""
     nodes = len(place.nodes) or 1
     wanted = _ON_EVERY_NODE | (_ON_A_PAIR if nodes > 1 else {})
     lighter = _BRIEFLY if place.inventory and place.inventory.simulated else {}

@@ -1,4 +1,4 @@
-"""Which nodes an entry may have."""
+"""Works out which nodes an entry may have."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Demand:
 
 
 def demand_of(entry: Entry, num_nodes: int, place: Place) -> Demand:
-    """Raises ValueError."""
+    """Returns which nodes an entry may have. Raises ValueError if the place cannot supply them."""
     if place.scheduler == "standalone":
         if num_nodes > 1 or entry.nodes not in ((), (THIS_MACHINE,)):
             raise ValueError("asks for other nodes, and a standalone system is this machine alone")

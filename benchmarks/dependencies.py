@@ -1,4 +1,4 @@
-"""What a scenario's dependencies imply before anything runs."""
+"""Works out what a scenario's dependencies imply before anything runs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -32,7 +32,10 @@ def problems(entries: Sequence[Entry]) -> list[str]:
 
 
 def _cycle(entries: Sequence[Entry]) -> list[str]:
-    """Among moments, not entries: a client may start after its server, and end it."""
+    """Returns the ids along a dependency cycle, or an empty list if there is none.
+
+    It looks among starts and ends, not entries: a client may start after its server, and end it.
+    """
     moments: TopologicalSorter[tuple[str, str]] = TopologicalSorter()
     for entry in entries:
         moments.add((entry.id, "end"), (entry.id, "start"))
@@ -48,7 +51,7 @@ def _cycle(entries: Sequence[Entry]) -> list[str]:
 
 
 def parties(entries: Sequence[Entry]) -> dict[str, str]:
-    """A label for each entry, which is the same for those that are meant to run side by side.
+    """Returns a label for each entry, shared by those that are meant to run side by side.
 
     An entry that lasts until another ends must also let in whatever that one waits for.
     """

@@ -1,4 +1,4 @@
-"""Slurm's lists of nodes, as in `node-[001-004,009],login`."""
+"""Parses Slurm's lists of nodes, as in `node-[001-004,009],login`."""
 
 import math
 import re
@@ -13,7 +13,7 @@ _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
 
 def expand(lists: Iterable[str]) -> tuple[str, ...]:
-    """The names in order, each once. Raises ValueError."""
+    """Returns the names in order, each once. Raises ValueError for a bad or oversized list."""
     names: dict[str, None] = {}
     room = MAX_NODES
     for text in lists:
@@ -35,7 +35,7 @@ def expand(lists: Iterable[str]) -> tuple[str, ...]:
 
 
 def split(text: str) -> list[str]:
-    """At the commas outside brackets. Raises ValueError."""
+    """Splits a list at the commas outside brackets. Raises ValueError if it is too long."""
     commas = (found.start() for found in _BRACKETS_OR_COMMA.finditer(text) if found[0] == ",")
     edges = pairwise(chain([-1], commas, [len(text)]))
     parts = [text[start + 1 : end].strip() for start, end in islice(edges, MAX_NODES + 1)]

@@ -1,4 +1,4 @@
-"""Runs a scenario from end to end: plans it, installs what it needs, conducts it and reports."""
+"""Runs a scenario from end to end: plans it, installs what it needs, executes it and reports."""
 
 import os
 import threading
@@ -37,7 +37,10 @@ _USABLE_STATES = (*_FREE_STATES, "mix", "alloc", "comp", "plnd")
 def run_on_fleet(
     stack: Stack, access: FleetAccess, scenario: Scenario, folder: Path, cancel: threading.Event
 ) -> Results:
-    """The nodes are node-0, node-1 and so on. Tests that need the same one take turns."""
+    """Runs a scenario on a fleet, and returns its results.
+
+    The nodes are node-0, node-1 and so on. Tests that need the same one take turns.
+    """
     place = Place(System(name=stack.name, scheduler="gpufleet"), access.inventory)
     site, plan = ConnectedPlace(place, stack, access), make_plan(scenario, place)
     return run(site, made_ready(site, plan, cancel), folder, cancel)
@@ -61,7 +64,10 @@ def run(site: ConnectedPlace, plan: ScenarioPlan, folder: Path, cancel: threadin
 
 
 def built_in_for(site: ConnectedPlace) -> Scenario:
-    """On the user's own machines, without the tests that would need something installed."""
+    """Returns the built-in scenario for a site.
+
+    On the user's own machines, it leaves out the tests that would need something installed.
+    """
     place, whole = site.place, built_in(site.place)
     if installer.is_rented(site):
         return whole

@@ -1,4 +1,4 @@
-"""What is known of a system before anything runs on it."""
+"""Describes what is known of a system before anything runs on it."""
 
 import math
 import shlex
@@ -18,7 +18,7 @@ THIS_MACHINE = "localhost"
 
 
 def shell_path(*parts: str) -> str:
-    """As a word for the shell. A relative path starts from the user's home, as in a pool."""
+    """Returns a path as a shell word. A relative one starts from the user's home, as in a pool."""
     path = PurePosixPath(*parts)
     return '"$HOME"/' * (not path.is_absolute()) + shlex.quote(str(path))
 
@@ -54,7 +54,10 @@ class Place:
 
     @property
     def shell(self) -> str:
-        """GPU images set their CUDA paths in the login's profile."""
+        """Returns the command that runs a line of bash.
+
+        On other machines it is a login shell, since GPU images set their CUDA paths in the profile.
+        """
         return "bash -c" if self.is_this_machine else "bash -lc"
 
     @property
@@ -70,7 +73,10 @@ class Place:
 
     @property
     def caches_images(self) -> bool:
-        """Otherwise pyxis pulls them, with the login that the user has on the cluster."""
+        """Tells whether gpufleet imports and caches container images itself.
+
+        Otherwise pyxis pulls them, with the login that the user has on the cluster.
+        """
         is_ours = self.scheduler != "slurm" or self.inventory is not None
         return is_ours or self.system.cache_docker_images_locally
 
@@ -87,7 +93,10 @@ class Place:
         )
 
     def install_path(self, node: Node | None = None) -> str:
-        """The local cloud's nodes are one machine, and share the first one's."""
+        """Returns the folder in which a node keeps what is installed.
+
+        The local cloud's nodes are one machine, and share the first one's.
+        """
         if not self.inventory:
             return str(Path(self.system.install_path).expanduser().absolute())
         if node is None or self.inventory.simulated:
@@ -95,7 +104,7 @@ class Place:
         return _root_on(node)
 
     def run_path(self, name: str, run_id: str) -> str:
-        """Where a node of the fleet keeps a run's files while it lasts."""
+        """Returns where a node of the fleet keeps a run's files while it lasts."""
         if self.scheduler == "slurm":
             return f"{self.shared_path}/{NODE_ROOT}/runs/{run_id}"
         return f"{_root_on(self.nodes[name])}/runs/{run_id}"

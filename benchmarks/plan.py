@@ -1,4 +1,4 @@
-"""A scenario in a place, as commands. Whatever can be refused is refused here."""
+"""Turns a scenario and a place into commands. Whatever can be refused is refused here."""
 
 import hashlib
 import re
@@ -58,7 +58,10 @@ class Iteration:
 
     @property
     def is_busy(self) -> bool:
-        """Sleeping disturbs no measurement, so it neither waits for nodes nor holds them."""
+        """Tells whether the iteration does more than sleep.
+
+        Sleeping disturbs no measurement, so it neither waits for nodes nor holds them.
+        """
         return any(part.entry.test.workload != "Sleep" for part in self.step.parts)
 
     def planned(self) -> IterationResult:
@@ -91,7 +94,7 @@ class ScenarioPlan:
                 yield Iteration(entry, iteration, step)
 
     def foreseen(self) -> Iterator[Iteration]:
-        """Of an entry that repeats until it is killed, the first iteration."""
+        """Yields every iteration, but only the first of an entry that repeats until killed."""
         for entry in self.scenario.entries:
             yield from self.runs(entry if entry.iterations else replace(entry, iterations=1))
 
@@ -128,7 +131,10 @@ def make_plan(scenario: Scenario, place: Place) -> ScenarioPlan:
 
 
 def folder_name(name: str) -> str:
-    """The name itself, unless a path, Slurm or a mount would misread it, or a report has it."""
+    """Returns a folder name that is safe for `name`.
+
+    It is the name itself, unless a path, Slurm or a mount would misread it, or a report has it.
+    """
     plain = re.sub(r"[^\w.+=@-]|^[.-]|\.(?=(csv|html|json)$)", "_", name)[:60]
     return plain if plain == name else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 

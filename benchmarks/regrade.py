@@ -12,7 +12,10 @@ from gpufleet.errors import BadInput
 
 
 def regrade(plan: ScenarioPlan, folder: Path) -> Results:
-    """Weights and ideals are the scenario's. What did not pass when it ran stays as it was."""
+    """Returns the results in a run's folder, judged again by the plan's scenario.
+
+    Weights and ideals are the scenario's. What did not pass when it ran stays as it was.
+    """
     before = Results.read(folder) if (folder / RESULTS_FILE).exists() else None
     known = {outcome.folder: outcome for outcome in before.outcomes} if before else {}
     outcomes = []

@@ -1,4 +1,4 @@
-"""The files and the stack that a `bench` command names, as a place and a scenario."""
+"""Turns the files and the stack that a `bench` command names into a place and a scenario."""
 
 import itertools
 import time
@@ -66,7 +66,10 @@ class Request:
         return make_plan(load_scenario(self.test_scenario, *folders), self.place)
 
     def parts_to_install(self) -> list[Part]:
-        """With no scenario, as in 2024, those of every test in the folder that can run here."""
+        """Returns the parts whose needs are to be installed.
+
+        With no scenario, as in 2024, they are those of every test in the folder that can run here.
+        """
         if self.test_scenario or not self.tests_dir:
             return list(self.plan().parts())
         library = Library.around(self.tests_dir, self.tests_dir, self.test_templates_dir)

@@ -1,4 +1,4 @@
-"""What a scenario's run found. Reports, comparisons and the gate read nothing else."""
+"""Stores what a scenario's run found. Reports, comparisons and the gate read nothing else."""
 
 import json
 from pathlib import Path
@@ -93,7 +93,7 @@ class Results(_Stored):
 
     @classmethod
     def read(cls, path: Path) -> "Results":
-        """From a run's folder, or from its results file."""
+        """Reads results from a run's folder, or from its results file."""
         file = path / RESULTS_FILE if path.is_dir() else path
         try:
             stored = json.loads(read_text(file, _MAX_FILE_MIB))

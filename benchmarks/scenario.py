@@ -1,4 +1,4 @@
-"""The one model of a scenario, whether it came from a file of either year or was built in code."""
+"""Models a scenario, whether it came from a file of either year or was built in code."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -124,7 +124,10 @@ class Schedule:
         return since is not None and since + delay <= now
 
     def _choose(self, demand: Demand, progress: _Progress) -> tuple[str, ...] | None:
-        """The least used nodes. On a fleet, only those that no other probe group is using."""
+        """Returns the least used nodes that meet a demand, or None if it must wait.
+
+        On a fleet, it takes only those that no other group of entries is using.
+        """
         probe_group, chosen = self._group[progress.entry.id], dict[str, None]()
         takes_turns = self._plan.place.scheduler == "fleet" and progress.run.is_busy
         for pick in demand.picks:

@@ -1,4 +1,4 @@
-"""A place, with the connections to it."""
+"""Holds a place together with the connections to it."""
 
 import os
 import threading
@@ -21,7 +21,7 @@ class ConnectedPlace:
 
     @property
     def names(self) -> list[str]:
-        """The machines that we log in to."""
+        """Returns the names of the machines that we log in to."""
         return list(self.place.nodes) or [THIS_MACHINE]
 
     def connection(self, name: str) -> Connection:

@@ -1,4 +1,4 @@
-"""An entry's lists, multiplied out into steps."""
+"""Multiplies an entry's lists out into steps."""
 
 import math
 from collections.abc import Iterator, Mapping

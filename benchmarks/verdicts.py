@@ -1,4 +1,4 @@
-"""What a run's output and exit codes amount to."""
+"""Judges a run by its output and exit codes."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -24,7 +24,10 @@ class Verdict(NamedTuple):
     measurement: Measurement | None = None
 
     def for_outcome(self) -> dict[str, object]:
-        """The reason may quote a node, whose text must not steer a terminal."""
+        """Returns the verdict as an outcome's fields, with unprintable characters escaped.
+
+        The reason may quote a node, whose text must not control a terminal.
+        """
         shown = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in self.reason)
         return self._asdict() | {"reason": "".join(shown)}
 
@@ -42,7 +45,7 @@ def overdue(part: Part) -> Verdict:
 
 
 def judge(part: Part, nodes: Sequence[str], folder: Path, bad_exit: Exit | None = None) -> Verdict:
-    """By the files in the part's folder."""
+    """Returns a part's verdict, from the files in its folder and any bad exit."""
     speakers = nodes if part.command.launch == "each" else nodes[:1]
     outputs, complaint, measurement = [], "", None
     try:
@@ -63,7 +66,10 @@ def judge(part: Part, nodes: Sequence[str], folder: Path, bad_exit: Exit | None 
 
 
 def with_hooks(parts: Sequence[Part], perform: Callable[[Part], Verdict]) -> Verdict:
-    """A failed pre-test skips the rest. A failed post-test fails a test that had passed."""
+    """Performs a test with its hooks, and returns the verdict.
+
+    A failed pre-test skips the rest. A failed post-test fails a test that had passed.
+    """
     verdict = Verdict("passed")
     for part in parts:
         found = perform(part)
@@ -94,7 +100,10 @@ def _output(folder: Path, rank: int, node: str) -> Output:
 
 
 def _last_words(outputs: Sequence[Output]) -> str:
-    """What srun and mpirun say themselves hides the cause, unless nothing else was said."""
+    """Returns the last line of stderr.
+
+    What srun and mpirun say themselves hides the cause, so it counts only if nothing else was said.
+    """
     text = "\n".join(each.stderr[-16_384:] for each in outputs)
     for said in (_LAUNCHERS_OWN.sub("", text), text):
         if lines := [line.strip() for line in said.splitlines() if line.strip("- \t")]:

@@ -1,4 +1,4 @@
-"""The acceptance gate: a short scenario that a fleet's nodes must pass before a job starts."""
+"""Runs the acceptance gate: a short scenario that a fleet's nodes must pass before a job starts."""
 
 import itertools
 import threading
@@ -36,7 +36,10 @@ def rejected_ranks(
     cancel: threading.Event,
     trusted: Collection[int] = (),
 ) -> dict[int, str]:
-    """With the reasons. Each pass leaves its report in a numbered folder."""
+    """Runs the gate, and returns the ranks that it rejects, with the reasons.
+
+    Each pass leaves its report in a numbered folder.
+    """
     nodes = len(access.inventory.nodes)
     folders = (path for n in itertools.count(1) if not (path := folder / str(n)).exists())
 
@@ -68,7 +71,7 @@ def rejected_ranks(
 
 
 def entries_of(accept: Accept) -> Sequence[Entry]:
-    """Of the user's scenario. Raises BadInput for one that the gate cannot run."""
+    """Returns the entries of the user's scenario. Raises BadInput if the gate cannot run one."""
     entries = load_scenario(accept.scenario).entries if accept.scenario else ()
     for entry in entries:
         workload_named(entry.test.workload)

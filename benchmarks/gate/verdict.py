@@ -24,7 +24,7 @@ Measure = Callable[[Sequence[Group]], list[Reading]]
 
 
 def pairs(nodes: int) -> list[Group]:
-    """The first rounds of a round robin. Those of one round can run at once."""
+    """Returns the pairs of a round robin's first rounds. Those of one round can run at once."""
     circle: list[int | None] = [*range(nodes), *[None] * (nodes % 2)]
     found: list[Group] = []
     for _ in range(min(PARTNERS, len(circle) - 1)):
@@ -42,7 +42,10 @@ def single_out(
     ideal: float | None = None,
     trusted: Collection[int] = (),
 ) -> dict[int, str]:
-    """The ranks to reject, and why. The `trusted` have passed before, and serve as partners."""
+    """Measures the groups, and returns the ranks to reject, with the reasons.
+
+    The `trusted` have passed before, and serve as partners.
+    """
     readings = measure(groups)
     best = _best_by_rank(readings)
     passing = [reading.value for reading in best.values() if not reading.failure]
@@ -72,7 +75,10 @@ def _best_by_rank(readings: Sequence[Reading]) -> dict[int, Reading]:
 def _blame_for_failures(
     readings: Sequence[Reading], rejected: Collection[int], trusted: Collection[int]
 ) -> dict[int, str]:
-    """Wrong values that come only now and then would still ruin a week of training."""
+    """Returns the likeliest ranks behind the failures that no rejected rank explains.
+
+    Wrong values that come only now and then would still ruin a week of training.
+    """
     blamed: dict[int, str] = {}
     while open_cases := [
         reading

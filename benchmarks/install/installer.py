@@ -46,7 +46,7 @@ def prepare(site: ConnectedPlace, cancel: threading.Event) -> None:
 
 
 def lacking(site: ConnectedPlace, wants: Wants) -> Wants:
-    """On any machine."""
+    """Returns the wants that at least one machine lacks."""
 
     def ask(name: str) -> list[str]:
         path = site.place.install_path(site.place.nodes.get(name))
@@ -62,7 +62,7 @@ def lacking(site: ConnectedPlace, wants: Wants) -> Wants:
 
 
 def install(site: ConnectedPlace, wants: Wants, cancel: threading.Event) -> list[str]:
-    """The names of what it added."""
+    """Installs what the machines lack, and returns the names of what it added."""
     prepare(site, cancel)
     missing = lacking(site, wants)
     if missing.programs and not is_rented(site):

@@ -1,4 +1,7 @@
-"""pyinfra's operations for what benchmarks need. Each changes nothing where it is already so."""
+"""Defines pyinfra operations that install what benchmarks need.
+
+Each changes nothing where that is already installed.
+"""
 
 import os
 import shlex
@@ -48,7 +51,10 @@ def _lacking(wants: Wants, path: str, shell: str) -> Wants:
 
 @operation()
 def programs(packages: dict[str, str]) -> Generator[str]:
-    """Needs `_sudo`. No distribution packages enroot."""
+    """Installs the missing programs, and fetches enroot, which no distribution packages.
+
+    It needs `_sudo`.
+    """
     yield from software.programs._inner({k: v for k, v in packages.items() if k != "enroot"})
     if "enroot" in packages and not host.get_fact(Programs, names=("enroot",)):
         yield _FETCH_ENROOT
@@ -56,7 +62,10 @@ def programs(packages: dict[str, str]) -> Generator[str]:
 
 @operation()
 def modules(requirements: dict[str, str], path: str, shell: str) -> Generator[str]:
-    """Into a layer over the machine's own Python, whose packages it sees and leaves alone."""
+    """Installs the missing modules into a layer over the machine's own Python.
+
+    The layer sees that Python's packages, and leaves them alone.
+    """
     if missing := _lacking(Wants(modules=requirements), path, shell).modules:
         layer = shell_path(path, PYTHON_FOLDER)
         make = f"[ -e {layer}/bin/python3 ] || python3 -c {shlex.quote(MAKE_LAYER)} {layer}"
@@ -98,7 +107,7 @@ def removal(names: list[str], path: str) -> Generator[str]:
 
 
 def registry_logins() -> str:
-    """The user's own enroot credentials, or else a line for their NGC_API_KEY."""
+    """Returns the user's own enroot credentials, or else lines for their NGC_API_KEY."""
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "enroot")
     file = Path(os.environ.get("ENROOT_CONFIG_PATH") or config, ".credentials")
     if file.is_file():

@@ -1,4 +1,4 @@
-"""What `bench install` and `bench uninstall` have pyinfra run. The order is in order.json."""
+"""Runs under pyinfra for `bench install` and `bench uninstall`. Its request is in order.json."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a plan needs on each machine, and how to ask a machine what it lacks."""
+"""Lists what a plan needs on each machine, and builds the command that asks what one lacks."""
 
 import shlex
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ class Wants:
         return wants
 
     def probe(self, install_path: str, shell: str) -> str:
-        """A command whose lines `lacking` reads."""
+        """Returns a command that prints what a machine lacks, in lines that `lacking` reads."""
         checks = {f"program {name}": f"command -v {shlex.quote(name)}" for name in self.programs}
         for image in self.images:
             checks[f"image {image}"] = f"test -e {containers.image_file(image, install_path)}"

@@ -1,1 +1,4 @@
-"""What a run copies to each node. It needs only Python 3.10, and works in the run's own folder."""
+"""Holds what a run copies to each node.
+
+It needs only Python 3.10, and works in the run's folder.
+"""

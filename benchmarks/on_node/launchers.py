@@ -1,4 +1,4 @@
-"""The two ways to start a script so that it does not depend on whoever started it."""
+"""Starts a script, in one of two ways, so that it does not depend on whoever started it."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Files that say how far each launch has come. They outlast any connection."""
+"""Keeps the files that say how far each launch has come. They outlast any connection."""
 
 import os
 from pathlib import Path

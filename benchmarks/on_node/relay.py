@@ -60,7 +60,10 @@ class Relay:
                 _tell(key, "ended", **(_products(request) if request["returns_files"] else {}))
 
     def look_for_the_lost(self) -> None:
-        """It must be missing twice, since its last mark may still be on the way."""
+        """Marks the launches that have vanished as ended.
+
+        One must be missing twice, since its last mark may still be on the way.
+        """
         before, self._missing = self._missing, set()
         if self._watched:
             self._missing = self._launcher.vanished(self._watched)
@@ -80,7 +83,7 @@ class Relay:
 
 
 def _products(request: Message) -> Message:
-    """The files that the launch made, as many as fit, with its output first."""
+    """Returns the files that the launch made, as many as fit, with its output first."""
     folder, room = Path(request["folder"]), MAX_RETURNED_MIB << 20
     files, left = {}, []
     for path in sorted(folder.rglob("*"), key=lambda path: not path.name.startswith("std")):

@@ -1,4 +1,4 @@
-"""Grades, reports and comparisons, all made from a run's results."""
+"""Makes grades, reports and comparisons from a run's results."""
 
 from pathlib import Path
 

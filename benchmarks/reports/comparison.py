@@ -1,4 +1,4 @@
-"""Runs side by side, by what a dollar buys. Pure."""
+"""Compares runs side by side, by what a dollar buys. Pure."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +27,10 @@ class Row(NamedTuple):
 
 
 def compare(runs: Sequence[Results], tolerance: float = TOLERANCE) -> list[Row]:
-    """Against the first run: by the dollar where both have a price, and otherwise by value."""
+    """Returns a row for each test, which compares every run with the first.
+
+    It compares by the dollar where both have a price, and otherwise by value.
+    """
     by_name = [{case.name: case for case in cases(run)} for run in runs]
     for number, others in enumerate(by_name[1:], 2):
         if not by_name[0].keys() & others.keys():
@@ -41,7 +44,10 @@ def compare(runs: Sequence[Results], tolerance: float = TOLERANCE) -> list[Row]:
 
 
 def throughput_by_gpu(runs: Sequence[Results], test: str) -> dict[str, float]:
-    """A fleet's `throughput`. Of two runs on the same GPUs, the later counts."""
+    """Returns a fleet's `throughput` from one test.
+
+    Of two runs on the same GPUs, the later counts.
+    """
     measured, units = {}, set()
     for run in sorted(runs, key=lambda run: run.started):
         named = {case.name: case for case in cases(run)}

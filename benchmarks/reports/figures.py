@@ -1,4 +1,4 @@
-"""What the reports derive from a run's outcomes, and how they word it. Pure."""
+"""Derives the reports' figures from a run's outcomes, and words them. Pure."""
 
 from statistics import fmean
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
     @property
     def value_of_one_node(self) -> float | None:
-        """Where the nodes work together, each has an equal share."""
+        """Returns one node's mean value. Where the nodes work together, each has an equal share."""
         if per_node := self.per_node:
             return fmean(per_node.values())
         return self.value and self.value / max(len(self.outcomes[0].nodes), 1)
@@ -61,7 +61,10 @@ def case_name(outcome: IterationResult) -> str:
 
 
 def usd_of(results: Results) -> float | None:
-    """Every node bills throughout, whether a test uses it or not."""
+    """Returns what a run on a rented fleet cost, or None for any other run.
+
+    Every node bills throughout, whether a test uses it or not.
+    """
     if not (rental := results.rental):
         return None
     return rental.usd_per_hour * rental.nodes * (results.ended - results.started) / 3600

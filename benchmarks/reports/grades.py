@@ -1,4 +1,4 @@
-"""Grades from 0 to 100, by CloudAI's formulas. Pure."""
+"""Computes grades from 0 to 100, by CloudAI's formulas. Pure."""
 
 from collections.abc import Iterable
 from statistics import fmean
@@ -15,7 +15,7 @@ class EntryGrade(NamedTuple):
 
 
 def grade_of(outcome: IterationResult) -> float | None:
-    """Only a test that passed has one. With no ideal to reach, passing is all that is asked."""
+    """Returns a test's grade, or None unless it passed. With no ideal to reach, a pass is 100."""
     if outcome.status != "passed":
         return None
     if not (outcome.measurement and outcome.ideal_perf):
@@ -24,7 +24,10 @@ def grade_of(outcome: IterationResult) -> float | None:
 
 
 def entry_grades(results: Results) -> list[EntryGrade]:
-    """A test that the scenario itself cut short says nothing about the fleet."""
+    """Returns each entry's mean grade.
+
+    It leaves out a test that the scenario itself cut short, which says nothing about the fleet.
+    """
     judged = (o for o in results.outcomes if o.status not in ("planned", "killed"))
     return [
         EntryGrade(name, outcomes[0].weight, fmean(grade_of(o) or 0 for o in outcomes))
@@ -33,7 +36,7 @@ def entry_grades(results: Results) -> list[EntryGrade]:
 
 
 def overall_grade(results: Results) -> float | None:
-    """None if nothing ran, and 0 if no test has a weight."""
+    """Returns the weighted mean grade: None if nothing ran, and 0 if no test has a weight."""
     if not (entries := entry_grades(results)):
         return None
     weights = sum(entry.weight for entry in entries)

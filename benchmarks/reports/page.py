@@ -1,4 +1,4 @@
-"""The HTML report."""
+"""Renders the HTML report."""
 
 import os
 import re
@@ -112,7 +112,7 @@ def _cells(node: str, cases: list[Case]) -> Iterator[NodeCell]:
 
 
 def _last_words(run: Path, outcome: IterationResult) -> Iterator[tuple[str, str]]:
-    """The first node's, and those of the nodes that the reason names."""
+    """Yields the name and end of each log of the first node, and of nodes that the reason names."""
     named = re.findall(r"\w[\w-]*", outcome.reason)
     ranks = [0, *(rank for rank, node in enumerate(outcome.nodes) if rank and node in named)]
     for name in (named_for_rank(n, rank) for rank in ranks for n in ("stdout.txt", "stderr.txt")):

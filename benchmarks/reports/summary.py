@@ -1,4 +1,4 @@
-"""A run's results, for the terminal."""
+"""Formats a run's results for the terminal."""
 
 from gpufleet.benchmarks.reports.figures import case_name, cost_text, grade_text, measured_text
 from gpufleet.benchmarks.reports.grades import grade_of

@@ -1,4 +1,4 @@
-"""The rows of the CSV files. Pure."""
+"""Builds the rows of the CSV files. Pure."""
 
 from collections.abc import Iterator
 

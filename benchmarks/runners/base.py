@@ -1,4 +1,4 @@
-"""What the executor and a runner share."""
+"""Defines what the executor and a runner share."""
 
 import base64
 import itertools
@@ -57,7 +57,10 @@ class Runner(ABC):
         files: Mapping[str, str],
         time_limit: float | None = None,
     ) -> str:
-        """With no `script` it only delivers the files. News of the key comes to the inbox."""
+        """Launches a script through a link, and returns the launch's key.
+
+        With no `script` it only delivers the files. News of the key comes to the inbox.
+        """
         request = {
             "key": (key := str(next(self._keys))),
             "folder": self._work_folder(folder),
@@ -71,7 +74,10 @@ class Runner(ABC):
         return key
 
     def _work_folder(self, folder: str) -> str:
-        """From the link's own. With no fleet, that lies in the output folder."""
+        """Returns the work folder's path from the link's own folder.
+
+        With no fleet, the link's folder lies in the output folder.
+        """
         return f"work/{folder}" if self._place.inventory else f"../{folder}"
 
     def _save(self, news: News, folder: str, rank: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""The way to one node's relay. It connects again by itself, and asks again what is unanswered."""
+"""Connects to one node's relay. It reconnects by itself, and asks again what is unanswered."""
 
 import io
 import json
@@ -46,7 +46,7 @@ class News:
 
     @property
     def cause(self) -> str:
-        """Empty if the script ended by itself."""
+        """Returns why the script was ended, or an empty string if it ended by itself."""
         return self.text.partition(" ")[2]
 
 

@@ -39,7 +39,10 @@ class TmuxRunner(Runner):
     def _run_wave(
         self, execution: Execution, part: Part, folder: str, wave: dict[int, NodeScripts]
     ) -> _Mishap | None:
-        """The first bad end, if any. The other nodes, which would wait for it, are stopped."""
+        """Runs a wave's scripts on their nodes, and returns the first bad end, if any.
+
+        After one, the other nodes are stopped, since they would wait for the node that failed.
+        """
         if execution.killed_because:
             return Verdict("killed", execution.killed_because)
         links = {rank: self._links[execution.nodes[rank]] for rank in wave}

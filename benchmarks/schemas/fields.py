@@ -1,4 +1,4 @@
-"""The field types that the four schemas share."""
+"""Defines the field types that the four schemas share."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ def as_text(value: Any) -> str:
 
 
 def seconds_in(limit: Any) -> float | None:
-    """Slurm's forms, where a bare number is minutes, or a duration such as 1h30m."""
+    """Returns a time limit in seconds, or None for no limit.
+
+    It takes Slurm's forms, where a bare number is minutes, or a duration such as 1h30m.
+    """
     if (text := str(limit).strip()).lower() in ("infinite", "unlimited"):
         return None
     if not (match := _SLURM_TIME.fullmatch(text)):
@@ -45,7 +48,7 @@ def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, A
 
 
 def _plain(value: Any) -> Any:
-    """TOML has dates, which are text to a command."""
+    """Returns a TOML value with all but its numbers as text, since a date is text to a command."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -50,7 +50,10 @@ class TomlIndex:
         return found
 
     def find(self, name: str) -> Document:
-        """Raises LookupError, whose message the caller gives a file and a line."""
+        """Returns the one document that has this name.
+
+        Otherwise it raises LookupError, to whose message the caller adds a file and a line.
+        """
         documents = self.by_name.get(name, [])
         if len(documents) == 1:
             return documents[0]
@@ -82,7 +85,7 @@ class Library:
         templates: Path | None = None,
         hooks: Path | None = None,
     ) -> "Library":
-        """A folder that is not given is looked for where CloudAI keeps it."""
+        """Returns a file's library. A folder that is not given is sought where CloudAI keeps it."""
 
         def nearest(name: str, levels: int) -> Path | None:
             places = [parent / name for parent in file.absolute().parents[:levels]]
@@ -176,7 +179,7 @@ class Library:
         return file
 
     def _template(self, name: str) -> Template | None:
-        """Workloads have defaults of their own, so a template is optional."""
+        """Returns the template of this name, or None, since workloads have their own defaults."""
         if name not in self._parsed and name in self._templates.by_name:
             self._parsed[name] = template_in(self._templates.find(name))
         if name not in self._parsed and self._templates.unreadable:

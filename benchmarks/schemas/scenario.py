@@ -1,4 +1,4 @@
-"""A scenario file: which tests run, where, and after what."""
+"""Defines a scenario file: which tests run, where, and after what."""
 
 import re
 from collections.abc import Iterator
@@ -92,7 +92,7 @@ class ScenarioFile(UserModel):
 
 
 def entries_in(document: Document) -> Iterator[tuple[str, KeyPath, Entry2024 | Entry2026]]:
-    """Each sound entry, with its id and its place. The others add to the document's problems."""
+    """Yields each valid entry with its id and keys. The others add to the document's problems."""
     tests = document.data.get("Tests")
     if isinstance(tests, dict) and tests:
         for key in tests:

@@ -1,4 +1,4 @@
-"""A system file: where tests run."""
+"""Defines a system file, which says where tests run."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

@@ -1,4 +1,4 @@
-"""A test template, of 2024: the arguments and variables that a workload takes."""
+"""Defines a test template of 2024: the arguments and variables that a workload takes."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -63,7 +63,10 @@ class Template:
                 yield path, f"{name} {objection}"
 
     def with_defaults(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """Nested as in the template, where a test may say `"trainer.steps" = 5`."""
+        """Returns the arguments with the template's defaults filled in.
+
+        They are nested as in the template, though a test may say `"trainer.steps" = 5`.
+        """
         given = {".".join(path): value for path, value in _leaves(args)}
         result: dict[str, Any] = {}
         for path, parameter in self.parameters.items():

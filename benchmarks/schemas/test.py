@@ -1,4 +1,4 @@
-"""A test file: a workload with its arguments."""
+"""Defines a test file: a workload with its arguments."""
 
 import shlex
 from typing import Annotated, Any, Literal

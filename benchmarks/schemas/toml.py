@@ -1,4 +1,4 @@
-"""TOML as plain data that remembers its lines."""
+"""Reads TOML as plain data that remembers its lines."""
 
 import re
 import tomllib
@@ -54,7 +54,7 @@ def _syntax_problem(said: str, text: str) -> Problem:
 
 
 def _lines(text: str) -> dict[KeyPath, int]:
-    """Where each table and key first stands, in text that is known to be valid."""
+    """Returns the line on which each table and key first stands, in text known to be valid."""
     lines: dict[KeyPath, int] = {}
     arrays: Counter[KeyPath] = Counter()
     table: KeyPath = ()

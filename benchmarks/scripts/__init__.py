@@ -1,1 +1,1 @@
-"""The bash that runs a plan's commands. It is made without touching any node."""
+"""Writes the bash that runs a plan's commands, without touching any node."""

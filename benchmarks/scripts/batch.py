@@ -1,4 +1,4 @@
-"""A run with its hooks, as one script for sbatch. It is submitted from the run's folder."""
+"""Writes a run with its hooks as one script for sbatch. It is submitted from the run's folder."""
 
 import math
 import shlex
@@ -32,7 +32,10 @@ _OWN_OUTPUT = (
 
 
 def batch_files(place: Place, run: Iteration, nodes: Sequence[str]) -> dict[str, str]:
-    """By their paths in the run's folder. With no `nodes`, Slurm chooses."""
+    """Returns the batch script and its files, by their paths in the run's folder.
+
+    With no `nodes`, Slurm chooses them.
+    """
     lines = [*(f"#SBATCH {flag}" for flag in _directives(place, run, nodes)), _OPENING]
     files = {}
     for part in run.step.parts:

@@ -1,4 +1,4 @@
-"""Commands in an image: by pyxis on a cluster of the user's, and by enroot everywhere else."""
+"""Runs commands in an image: by pyxis on a cluster of the user's, and by enroot everywhere else."""
 
 import shlex
 from pathlib import PurePosixPath
@@ -15,14 +15,14 @@ def is_file(image: str) -> bool:
 
 
 def image_file(image: str, install_path: str) -> str:
-    """As a word for the shell."""
+    """Returns the path of an image's file, as a word for the shell."""
     if is_file(image):
         return shlex.quote(image)
     return shell_path(install_path, IMAGES_FOLDER, f"{folder_name(image)}.sqsh")
 
 
 def registry_uri(image: str) -> str:
-    """enroot sets the registry off with `#`, where Docker has `/`."""
+    """Returns an image's URI for enroot, which ends the registry with `#` where Docker has `/`."""
     name = image.removeprefix("docker://")
     first, slash, rest = name.partition("/")
     names_registry = slash and "#" not in first and any(sign in first for sign in ".:")

@@ -1,4 +1,4 @@
-"""The variables that a command sees."""
+"""Writes the lines that set a command's variables."""
 
 import re
 import shlex
@@ -15,7 +15,10 @@ _REFERENCE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.ASCII)
 
 
 def exports(variables: Mapping[str, str]) -> list[str]:
-    """`$NAME` and `${NAME}` are filled in, as CloudAI's files expect. Nothing else is."""
+    """Returns an `export` line for each variable.
+
+    `$NAME` and `${NAME}` are filled in, as CloudAI's files expect. Nothing else is.
+    """
 
     def word(value: str) -> str:
         pieces = enumerate(_REFERENCE.split(value))
@@ -25,7 +28,10 @@ def exports(variables: Mapping[str, str]) -> list[str]:
 
 
 def surroundings(place: Place, part: Part, install_path: str, peer_address: str) -> list[str]:
-    """The network that leads to the peer, our Python, and then the test's own variables."""
+    """Returns the lines that set up the network to the peer, our Python and the test's variables.
+
+    The test's own come last.
+    """
     lines = ["export PYTHONUNBUFFERED=1"]
     if place.inventory or place.scheduler == "standalone":
         fleet = place.inventory

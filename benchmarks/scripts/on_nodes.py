@@ -1,4 +1,4 @@
-"""One part of a run, as a script for each of its nodes."""
+"""Writes one part of a run as a script for each of its nodes."""
 
 import shlex
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class NodeScripts(NamedTuple):
 def scripts_for(
     place: Place, part: Part, node_folders: Sequence[NodeFolder], port: int
 ) -> list[NodeScripts]:
-    """By rank. With `first`, there is only one."""
+    """Returns each node's scripts, by rank. If the launch is `first`, only one node has any."""
     addresses = [place.address(node_folder.node) for node_folder in node_folders]
 
     def run(rank: int) -> dict[str, str]:
@@ -56,7 +56,10 @@ def scripts_for(
 
 
 def named_for_rank(name: str, rank: int) -> str:
-    """All nodes' files share a folder: the first has stdout.txt, the next stdout.1.txt."""
+    """Returns the name that a rank's file has in the folder that all nodes' files share.
+
+    The first has stdout.txt, the next stdout.1.txt.
+    """
     path = PurePosixPath(name)
     return str(path.with_name(f"{path.stem}.{rank}{path.suffix}")) if rank else name
 
@@ -64,7 +67,7 @@ def named_for_rank(name: str, rank: int) -> str:
 def _mpirun(
     place: Place, part: Part, node_folders: Sequence[NodeFolder], addresses: list[str]
 ) -> list[str]:
-    """Each node's ranks run that node's own script, in its own folder."""
+    """Returns the lines that start mpirun. Each node's ranks run its own script, in its folder."""
     ranks = part.command.ranks_per_node or place.gpus_per_node or 1
     interfaces = {}
     if place.is_this_machine or (

@@ -1,4 +1,4 @@
-"""Workloads by name: ours, and those that other packages offer through an entry point."""
+"""Finds workloads by name: ours, and those that other packages offer through an entry point."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points

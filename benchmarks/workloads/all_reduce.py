@@ -1,4 +1,4 @@
-"""All-reduce with torch.distributed: NCCL on GPUs, and gloo without."""
+"""Measures all-reduce with torch.distributed: NCCL on GPUs, and gloo without."""
 
 from collections.abc import Sequence
 

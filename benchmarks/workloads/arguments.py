@@ -1,4 +1,4 @@
-"""A workload's `cmd_args`: checked against a model, and written as flags."""
+"""Checks a workload's `cmd_args` against a model, and writes them as flags."""
 
 import re
 import shlex
@@ -54,13 +54,13 @@ class Arguments(BaseModel):
 
 
 def flags(values: Mapping[str, object]) -> list[str]:
-    """Each as `--name value`. None is left out."""
+    """Returns each value as `--name value`, and leaves out those that are None."""
     given = ((name, value) for name, value in values.items() if value is not None)
     return [word for name, value in given for word in (f"--{name}", str(value))]
 
 
 def shell_line(words: list[str], setting: Setting) -> str:
-    """The words, quoted, and then the test's `extra_cmd_args`."""
+    """Returns a command line: the words, quoted, and then the test's `extra_cmd_args`."""
     return f"{shlex.join(words)} {setting.extra_args}".rstrip()
 
 

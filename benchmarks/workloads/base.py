@@ -1,4 +1,4 @@
-"""What a workload is: it builds a command, and parses what the command printed. Both are pure."""
+"""Defines a workload: it builds a command, and parses what the command printed. Both are pure."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -85,8 +85,11 @@ class Workload(ABC):
 
     @abstractmethod
     def command(self, setting: Setting) -> Command:
-        """Raises BadInput for arguments, or a place, that it cannot work with."""
+        """Returns the command to run. Raises BadInput for arguments or a place that do not suit."""
 
     @abstractmethod
     def parse(self, setting: Setting, outputs: Sequence[Output]) -> Measurement | None:
-        """By rank. None if it measures nothing. Raises Unusable."""
+        """Returns the measurement in the outputs, or None if the workload measures nothing.
+
+        The outputs come by rank. Raises Unusable if they show a failure or cannot be read.
+        """

@@ -1,4 +1,4 @@
-"""Each node's own speed: its slowest GPU's, or its CPU's where it has none."""
+"""Measures each node's own speed: its slowest GPU's, or its CPU's where it has none."""
 
 from collections.abc import Sequence
 from statistics import fmean

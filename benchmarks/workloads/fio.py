@@ -1,4 +1,4 @@
-"""Storage, with fio on every node at once."""
+"""Measures storage, with fio on every node at once."""
 
 import json
 import shlex
@@ -71,7 +71,7 @@ class _Operation(BaseModel, allow_inf_nan=False):
     lat_ns: _Latency
 
     def figure(self, metric: str) -> float:
-        """More is better, so latency is turned over."""
+        """Returns a metric's value. More is better, so latency is inverted."""
         speed = 1e9 / self.lat_ns.mean if self.lat_ns.mean else 0
         return {"bw": self.bw_bytes / 1e6, "iops": self.iops, "latency": speed}[metric]
 
@@ -151,7 +151,7 @@ def _own_options(args: _OwnJob) -> dict[str, Any]:
 
 
 def _flags(options: Mapping[str, Any]) -> Iterator[str]:
-    """A table repeats its option for each of its values."""
+    """Yields the options as fio's flags. A table repeats its option for each of its values."""
     for name, value in options.items():
         flag = name if name.startswith("-") else f"--{name}"
         for each in value.values() if isinstance(value, Mapping) else [value]:
@@ -162,7 +162,7 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _in_scratch_folder(line: str, parent: str) -> str:
-    """Its own, so that nodes do not write each other's files."""
+    """Wraps a command to run in its own folder, so that nodes do not write each other's files."""
     make = f'scratch=$(cd -- {shlex.quote(parent)} && mktemp -d "$PWD/.fio-XXXXXX")'
     return f'({make} && trap \'rm -rf "$scratch"\' EXIT && cd "$scratch" && {line})'
 
@@ -173,7 +173,7 @@ def _side_by_side(line: str, copies: int) -> str:
 
 
 def _reports(output: Output) -> Iterator[_Report]:
-    """fio prints its notes before the JSON."""
+    """Yields each JSON report in a node's output, past the notes that fio prints before it."""
     text, end = f"\n{output.stdout}", 0
     while (start := text.find("\n{", end)) >= 0:
         try:

@@ -1,4 +1,4 @@
-"""TCP bandwidth between neighbours, in both directions."""
+"""Measures TCP bandwidth between neighbours, in both directions."""
 
 from collections.abc import Sequence
 from statistics import fmean

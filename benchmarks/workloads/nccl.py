@@ -1,4 +1,4 @@
-"""NVIDIA's nccl-tests."""
+"""Runs NVIDIA's nccl-tests, and reads their tables."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Training with the NeMo Framework Launcher, on Slurm."""
+"""Trains with the NeMo Framework Launcher, on Slurm."""
 
 import re
 import shlex
@@ -118,7 +118,7 @@ class NeMoLauncher(Workload):
 
 
 def _overrides(setting: Setting) -> dict[str, str]:
-    """Hydra's, weakest first."""
+    """Returns Hydra's overrides, merged from the weakest to the strongest."""
     given = dict(_flattened(NeMoArguments.of(setting).model_extra or {}))
     for key in given:
         if (section := key.partition(".")[0].lstrip("+")) not in _SECTIONS:

@@ -1,4 +1,4 @@
-"""What the parsers share."""
+"""Holds the helpers that the parsers share."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def quoted(line: str) -> str:
 
 
 def whole_lines(text: str) -> list[str]:
-    """Without a last line that lacks its end, since its last figure may lack digits."""
+    """Returns the lines, without an unfinished last one, whose last figure may lack digits."""
     return [line.rstrip() for line in text.split("\n")[:-1]]
 
 
@@ -40,7 +40,7 @@ def refuse_failures(outputs: Sequence[Output], sign: str) -> None:
 
 
 def only_line(lines: Sequence[str], pattern: str, what: str) -> re.Match[str]:
-    """The line that a whole run prints exactly once."""
+    """Returns the match of a line that a whole run prints exactly once, or raises Unusable."""
     found = [match for line in lines if (match := re.fullmatch(pattern, line))]
     if not found:
         raise Unusable(f"the output is cut short or garbled: it lacks {what}")

@@ -1,4 +1,4 @@
-"""Any command, in a container or not."""
+"""Runs any command, in a container or not."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Commands that run our own programs, and the results that those print."""
+"""Builds commands that run our own programs, and reads the results that those print."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def program(name: str, arguments: Mapping[str, Any]) -> Command:
 
 @cache
 def _sources(module: str) -> Mapping[str, str]:
-    """With those of the modules that it imports from beside it."""
+    """Returns, by path, the sources of a program and of the sibling modules that it imports."""
     path = f"programs/{module}.py"
     sources = {path: files(__package__).joinpath(path).read_text("utf-8")}
     for sibling in re.findall(r"^from \.(\w+) import", sources[path], re.MULTILINE):
@@ -39,7 +39,7 @@ def refuse_extra_args(setting: Setting) -> None:
 
 
 def refuse_failed_programs(outputs: Sequence[Output]) -> None:
-    """A cause comes before what the other nodes made of it."""
+    """Raises Unusable if a program failed, quoting a cause before what other nodes made of it."""
     for sign in (r"^error: ", r"^(\[rank\d+\]: )?[\w.]+(Error|Exception)\b[:(]", r"^stopped: "):
         refuse_failures(outputs, sign)
 

@@ -1,4 +1,4 @@
-"""A short data-parallel training run."""
+"""Measures a short data-parallel training run."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""ncluster's benchmarks: float32 values sent with MPI, PyTorch, Ray or TensorFlow."""
+"""Runs ncluster's benchmarks, which send float32 values with MPI, PyTorch, Ray or TensorFlow."""
 
 import re
 from collections.abc import Sequence

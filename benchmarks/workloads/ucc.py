@@ -1,4 +1,4 @@
-"""ucc_perftest, of Unified Collective Communication."""
+"""Runs ucc_perftest, of Unified Collective Communication."""
 
 import re
 from collections.abc import Sequence
@@ -81,7 +81,10 @@ class UCCTest(Workload):
 
 
 def _counts(setting: Setting, args: UccArguments) -> list[int]:
-    """The table has no last line, so only its rows tell that it is whole."""
+    """Returns the counts for which the table must have rows.
+
+    It has no last line, so only its rows tell that it is whole.
+    """
     given = {"-b": args.b, "-e": args.e, "-f": "2"} | dict(pairwise(extra_words(setting)))
     try:
         count, last, factor = (size_in_bytes(given[flag]) for flag in ("-b", "-e", "-f"))
@@ -111,7 +114,7 @@ def _point(row: re.Match[str]) -> Point:
 
 
 def _rate(time_us: float, curve: tuple[Point, ...] = ()) -> Measurement:
-    """For what has no bandwidth, such as a barrier."""
+    """Returns operations per second, for what has no bandwidth, such as a barrier."""
     if not time_us:
         raise Unusable("the operation took no time, so it cannot have run")
     return Measurement(metric="operations", value=1e6 / time_us, unit="1/s", curve=curve)

@@ -35,7 +35,7 @@ def median_seconds(
 
 
 def matmul(args: SimpleNamespace, device: torch.device) -> float:
-    """In TFLOP/s."""
+    """Returns a device's speed at multiplying matrices, in TFLOP/s."""
     on_gpu = device.type == "cuda"
     size: int = args.size or (8192 if on_gpu else 1024)
     dtype = getattr(torch, args.dtype or ("float16" if on_gpu else "float32"))
@@ -52,7 +52,7 @@ def matmul(args: SimpleNamespace, device: torch.device) -> float:
 
 
 def copy(args: SimpleNamespace, device: torch.device) -> float:
-    """In GB/s, read and written."""
+    """Returns a device's memory bandwidth in GB/s, counting what is read and what is written."""
     size_mb: int = args.size_mb or (1000 if device.type == "cuda" else 250)
     source = torch.rand(size_mb * VALUES_PER_MB, device=device)
     target = torch.empty_like(source)

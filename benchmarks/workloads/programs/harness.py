@@ -1,4 +1,4 @@
-"""How a program starts, reports and fails."""
+"""Starts a program, and prints its results and failures."""
 
 import json
 import signal
@@ -13,7 +13,7 @@ VALUES_PER_MB = 250_000  # of float32
 
 
 def run(main: Callable[[SimpleNamespace], None]) -> None:
-    """The only argument is a JSON object, which the workload has checked."""
+    """Calls `main` with the only argument, a JSON object that the workload has checked."""
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that what was started gets stopped
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     main(SimpleNamespace(**json.loads(sys.argv[1])))
@@ -24,7 +24,7 @@ def fail(reason: str) -> NoReturn:
 
 
 def say(line: str) -> None:
-    """In one write, so that other output cannot land inside it."""
+    """Prints a line in one write, so that other output cannot land inside it."""
     sys.stdout.write(f"{line}\n")
     sys.stdout.flush()
 

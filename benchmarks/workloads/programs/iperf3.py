@@ -15,7 +15,7 @@ _CONNECT_MS = 60_000
 
 
 def rounds(nodes: int) -> list[dict[int, int]]:
-    """Who sends to whom at the same time."""
+    """Returns, for each round, which rank sends to which at the same time."""
     if nodes <= 2:
         return [{rank: (rank + 1) % nodes} for rank in range(nodes)]
     return [{rank: (rank + step) % nodes for rank in range(nodes)} for step in (1, -1)]
@@ -23,7 +23,11 @@ def rounds(nodes: int) -> list[dict[int, int]]:
 
 @contextmanager
 def serving(team: Team) -> Iterator[int]:
-    """iperf3 cannot choose a port, and another program may take the one that we chose."""
+    """Runs an iperf3 server, and yields its port.
+
+    It tries several: iperf3 cannot choose a port, and another program may take the one that we
+    chose.
+    """
     for _ in range(_PORTS_TO_TRY):
         port = team.free_port()
         words = ["iperf3", "--server", "--forceflush", "--interval=0", f"--bind={team.address}"]

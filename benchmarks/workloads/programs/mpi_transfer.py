@@ -13,7 +13,7 @@ world = MPI.COMM_WORLD
 
 
 def abort(reason: str) -> None:
-    """A rank that merely exits leaves the other waiting."""
+    """Prints the reason and ends both ranks. One that merely exits leaves the other waiting."""
     print(f"error: {reason}", file=sys.stderr, flush=True)
     world.Abort(1)
 

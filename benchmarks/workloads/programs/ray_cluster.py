@@ -1,4 +1,4 @@
-"""A Ray cluster that lasts for one test, contacts nobody, and leaves any other Ray alone."""
+"""Starts a Ray cluster that lasts for one test, contacts nobody, and leaves any other Ray alone."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def resource_of(rank: int) -> str:
 
 @contextmanager
 def ray_node(team: Team, store_bytes: int) -> Iterator[str]:
-    """Gives the head's address. Import Ray only inside it."""
+    """Runs this node's Ray, and yields the head's address. Import Ray only inside the block."""
     # Not TMPDIR: Ray's sockets lie deep inside, and a socket's path ends at 103 bytes.
     own = [team.address, team.free_port(), secrets.token_hex(32), f"/tmp/ray{secrets.token_hex(5)}"]
     host, port, token, folder = team.share(own if team.rank == 0 else None)[0]
@@ -66,7 +66,10 @@ def ray_node(team: Team, store_bytes: int) -> Iterator[str]:
 
 @contextmanager
 def _scratch(folder: Path) -> Iterator[None]:
-    """Ray uses the head's path on every node, and nodes may share a machine."""
+    """Makes a folder, and removes it afterwards.
+
+    It may exist already: Ray uses the head's path on every node, and nodes may share a machine.
+    """
     folder.mkdir(0o700, exist_ok=True)
     try:
         yield
@@ -83,7 +86,7 @@ def _await_port(host: str, port: int, daemon: "subprocess.Popen[bytes]") -> None
 
 
 def _start(address: str) -> None:
-    """`ray start`, without the servers that probe cloud metadata or take a fixed port."""
+    """Runs `ray start`, without the servers that probe cloud metadata or take a fixed port."""
     import ray.util
     from ray._private import node, ray_constants, services
     from ray.scripts.scripts import main

@@ -33,7 +33,10 @@ class Server:
 
 
 def placement(workers: int, servers: int, nodes: int) -> tuple[list[int], list[int]]:
-    """A node for each actor. With too few, workers still share none with servers."""
+    """Returns a node for each worker and each server.
+
+    With too few nodes, workers still share none with servers, unless there is only one.
+    """
     if nodes == 1:
         return [0] * workers, [0] * servers
     for_workers = min(workers, max(1, nodes * workers // (workers + servers)))

@@ -1,4 +1,4 @@
-"""The nodes of one test. They meet at the first node's port, and agree on all other ports there."""
+"""Connects the nodes of one test. They meet at the first node's port, and agree on others there."""
 
 import json
 import os
@@ -41,7 +41,7 @@ class Team:
             self.address = self._peers[0].connection.getsockname()[0]
 
     def share(self, value: Any = None) -> list[Any]:
-        """Every node's value, by rank. It returns when all nodes have called it."""
+        """Returns every node's value, by rank, once all nodes have called it."""
         try:
             if self.rank:
                 self._peers[0].tell(value)

@@ -1,4 +1,4 @@
-"""One torch.distributed process for each GPU of each node, or on the CPU where there is none."""
+"""Starts a torch.distributed process for each GPU of each node, or on the CPU if it has none."""
 
 import os
 import shutil
@@ -20,7 +20,10 @@ _PATIENCE = timedelta(seconds=PATIENCE_SECONDS)
 
 
 def gpu_count(expected: int) -> int:
-    """The CPU never stands in unasked for GPUs that were paid for."""
+    """Returns how many GPUs PyTorch sees, and fails if that is fewer than expected.
+
+    The CPU never stands in unasked for GPUs that were paid for.
+    """
     found, chosen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is not None:  # by the user, or by Slurm
         expected = min(expected, len(chosen.split(",")) if chosen else 0)
@@ -34,13 +37,16 @@ def label(device: torch.device) -> str:
 
 
 def finish(device: torch.device) -> None:
-    """A GPU works on after the call has returned."""
+    """Waits until a device has done its work, since a GPU works on after a call has returned."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def run_group(work: Work, args: SimpleNamespace, gpus: int, fewest: int = 1) -> None:
-    """`fewest` processes make the work meaningful. With fewer GPUs in all, it uses CPUs."""
+    """Runs `work` in each of this node's processes of the group.
+
+    It takes `fewest` processes to make the work meaningful. With fewer GPUs in all, it uses CPUs.
+    """
     team = Team()
     store = None
     if team.rank == 0:
@@ -87,7 +93,10 @@ def _member(
 
 
 def _use_interface_of(address: str) -> None:
-    """Left alone, gloo takes the address of the host's name, which is often on loopback."""
+    """Points gloo at the interface that has this address.
+
+    Left alone, gloo takes the address of the host's name, which is often on loopback.
+    """
     if shutil.which("ip"):
         listing = subprocess.run(
             ["ip", "-o", "address", "show", "to", address], capture_output=True
