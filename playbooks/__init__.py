@@ -1,1 +1,1 @@
-"""pyinfra deploys and operations, and the `@gpufleet/<stack>` connector."""
+"""Holds the pyinfra deploys and operations, and the `@gpufleet/<stack>` connector."""

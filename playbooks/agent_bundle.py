@@ -1,4 +1,4 @@
-"""One archive that installs the agent and its libraries on a node."""
+"""Builds one archive that installs the agent and its libraries on a node."""
 
 import hashlib
 import io
@@ -41,7 +41,7 @@ _one_at_a_time = threading.Lock()
 
 @cache
 def agent_archive() -> bytes:
-    """The agent's own code. The same sources always give the same bytes."""
+    """Returns a zip of the agent's own code. The same sources always give the same bytes."""
     root = Path(gpufleet.__file__).parent
     names = [
         path.relative_to(root).as_posix()
@@ -56,14 +56,17 @@ def agent_archive() -> bytes:
 
 
 def release(platform: Platform | None) -> str:
-    """A folder's name that changes with anything in it. None stands for this very machine."""
+    """Returns the name of a release's folder, which changes with anything in it.
+
+    A `platform` of None stands for this very machine.
+    """
     libraries = [installed_versions(), str(platform) if platform else _installed_copies()]
     digest = hashlib.sha256(agent_archive() + json.dumps(libraries).encode())
     return f"releases/{digest.hexdigest()[:16]}"
 
 
 def bundle(platform: Platform | None) -> bytes:
-    """A zip for the node's Python to run. It is made, or fails, once for all nodes of a kind."""
+    """Returns a zip for a node's Python to run. It is made, or fails, once for each platform."""
     with _one_at_a_time:
         made = _bundle_or_error(platform)
     if isinstance(made, GpufleetError):

@@ -1,4 +1,6 @@
-"""Run with: pyinfra @gpufleet/<stack> playbooks/benchmark.py -y [--data gpufleet_scenario=FILE]
+"""Benchmarks a fleet from pyinfra.
+
+Run with: pyinfra @gpufleet/<stack> playbooks/benchmark.py -y [--data gpufleet_scenario=FILE]
 
 It deploys, and then runs the scenario once for the whole fleet, as `gpufleet bench run` does.
 `gpufleet_output`, `gpufleet_system`, `gpufleet_tests`, `gpufleet_templates` and `gpufleet_hooks`
@@ -25,9 +27,10 @@ _FLAGS = {
 
 
 def run_scenario(state: State, host: Host) -> bool:
-    """In a process of its own, because pyinfra has patched this one's threads.
+    """Runs the scenario, and tells whether it passed.
 
-    pyinfra heeds the result only of a function that takes these two arguments.
+    It uses a process of its own, because pyinfra has patched this one's threads. pyinfra heeds the
+    result only of a function that takes these two arguments.
     """
     given = [f"{flag}={host.data.get(key)}" for key, flag in _FLAGS.items() if host.data.get(key)]
     command = [sys.executable, "-m", "gpufleet", "bench", "run", *given]

@@ -1,4 +1,4 @@
-"""`pyinfra @gpufleet/<stack>`: a stack's nodes as hosts, reached as gpufleet reaches them.
+"""Gives `pyinfra @gpufleet/<stack>` a stack's nodes as hosts, reached as gpufleet reaches them.
 
 pyinfra imports every installed connector on every run, so the rest of gpufleet is imported late.
 """
@@ -170,7 +170,7 @@ class FleetConnector(BaseConnector):
 
 
 def _as_bytes(stdin: Any) -> bytes:
-    """pyinfra's `_stdin` is text, a list of lines or a file."""
+    """Returns pyinfra's `_stdin`, which is text, a list of lines or a file, as bytes."""
     if not stdin:
         return b""
     lines = [stdin] if isinstance(stdin, str) else stdin

@@ -1,4 +1,4 @@
-"""Operations that mount the shared files and the node's local disks."""
+"""Mounts the shared files and the node's local disks."""
 
 import re
 import shlex
@@ -70,7 +70,10 @@ def scratch_disks() -> list[dict[str, Any]]:
 
 
 def _nfs_settings(source: str) -> str:
-    """EFS exports its root, over version 4 only. Filestore's named shares speak only version 3."""
+    """Returns the file system type and the mount options for an export.
+
+    EFS exports its root, over version 4 only. Filestore's named shares speak only version 3.
+    """
     if source.endswith(":/"):
         return f"nfs4 nfsvers=4.1,{_NFS_OPTIONS},noresvport"
     return f"nfs nfsvers=3,{_NFS_OPTIONS}"

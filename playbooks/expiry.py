@@ -16,7 +16,10 @@ from gpufleet.spec.inventory import Inventory
 
 
 def wanted(inventory: Inventory, stop_at: object) -> Expiry:
-    """`stop_at` is the deploy's own, if it has one: epoch seconds, or 0 for no stop time."""
+    """Returns the limits that a node's timer should have.
+
+    `stop_at` is the deploy's own, if it has one: epoch seconds, or 0 for no stop time.
+    """
     if stop_at is not None and not re.fullmatch(r"[0-9]{1,12}", str(stop_at)):
         raise DeployError(f'gpufleet_stop_at is "{stop_at}"; use whole epoch seconds, or 0')
     return Expiry(

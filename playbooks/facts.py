@@ -1,4 +1,4 @@
-"""What the operations need to know about a node."""
+"""Gathers what the operations need to know about a node."""
 
 import json
 import shlex

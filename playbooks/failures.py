@@ -20,6 +20,6 @@ class Failure:
 
 
 def read_failures(folder: Path) -> dict[int, Failure]:
-    """Returns them by rank."""
+    """Returns the failures that a deploy left in a folder, by rank."""
     found = {int(file.stem): json.loads(file.read_text()) for file in folder.glob("*.failure")}
     return {rank: Failure(**found[rank]) for rank in sorted(found)}

@@ -1,4 +1,4 @@
-"""Operations that let the fleet's users, and its nodes, log in to every node."""
+"""Lets the fleet's users, and its nodes, log in to every node."""
 
 import shlex
 from collections.abc import Generator, Mapping, Sequence
@@ -21,7 +21,7 @@ PEER_HOSTS = f"{ROOT}/ssh/known_hosts"
 
 @operation()
 def peer_key() -> Generator[str]:
-    """Each node makes its own key, so that no private key ever travels."""
+    """Makes the node's own key, unless it has one, so that no private key ever travels."""
     if not host.get_fact(Text, path=f"{PEER_KEY}.pub"):
         yield f"mkdir -p {ROOT}/ssh && rm -f {PEER_KEY}"
         yield f"ssh-keygen -q -t ed25519 -N '' -C {KEY_COMMENT} -f {PEER_KEY}"
@@ -74,5 +74,8 @@ def _public_key_of(peer: Any) -> str:
 
 
 def _cannot_change(public_key: str) -> bool:
-    """A new node has no key while pyinfra looks for changes, and gets one when they are made."""
+    """Tells whether a node's answer about its key is final.
+
+    A new node has no key while pyinfra looks for changes, and gets one when they are made.
+    """
     return bool(public_key) or not host.state.is_executing

@@ -1,4 +1,4 @@
-"""The deploy that makes a node ready for jobs. Call `prepare_node()` from your own playbooks."""
+"""Makes a node ready for jobs. Call `prepare_node()` from your own playbooks."""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-"""Questions that every node's deploy has for every other node.
+"""Asks the questions that every node's deploy has for every other node.
 
 The deploys run side by side. Unless they share each answer, a fleet of n runs n² commands.
 """
@@ -17,7 +17,7 @@ def ask_once(
     question: Callable[[Any], _Answer],
     is_final: Callable[[_Answer], bool] = lambda _: True,
 ) -> list[_Answer]:
-    """Each peer's answer. One that is not final is asked for again by whoever comes next."""
+    """Returns each peer's answer. One that is not final is asked for again by the next caller."""
 
     def answer_of(peer: Any) -> _Answer:
         asked = peer.connector_data.setdefault("gpufleet_questions", {})

@@ -1,4 +1,4 @@
-"""pyinfra's own command, started sooner by keeping the garbage collector off its imports."""
+"""Runs pyinfra's own command, and starts it sooner by keeping the garbage collector off imports."""
 
 import runpy
 import sys

@@ -1,4 +1,4 @@
-"""Operations that install things on a node, and check its GPUs."""
+"""Installs things on a node, and checks its GPUs."""
 
 import io
 import shlex
@@ -107,5 +107,8 @@ def _node_platform() -> Platform:
 
 
 def _failure(message: str, exit_code: int = NOT_THE_NODES_FAULT) -> str:
-    """A command, because an exception would end the deploy on every node, with a traceback."""
+    """Returns a command that fails with a message.
+
+    An exception would end the deploy on every node, with a traceback.
+    """
     return f"echo {shlex.quote(message)} >&2; exit {exit_code}"

@@ -1,4 +1,4 @@
-"""Operations on small text files."""
+"""Defines operations on small text files."""
 
 import shlex
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -21,7 +21,7 @@ def text_file(path: str, text: str, mode: str = "644") -> Generator[str]:
 def replace_lines(
     path: str, ours: Callable[[str], bool], lines: Sequence[str], mode: str
 ) -> Iterator[str]:
-    """Commands that make `lines` the only ones of ours in a file, and keep everyone else's."""
+    """Yields commands that make `lines` the only ones of ours in a file, and keep all others."""
     present = host.get_fact(Text, path=path).splitlines()
     if list(filter(ours, present)) != list(lines):
         kept = [line for line in present if not ours(line)]
@@ -29,7 +29,10 @@ def replace_lines(
 
 
 def _write(path: str, text: str, mode: str) -> Iterator[str]:
-    """Renamed into place: half an authorized_keys file would lock the user out."""
+    """Yields commands that write a draft of a file and rename it into place.
+
+    Half an authorized_keys file would lock the user out.
+    """
     folder, draft = shlex.quote(str(PurePosixPath(path).parent)), shlex.quote(f"{path}.new")
     yield f"mkdir -p {folder} && : > {draft}"
     for start in range(0, len(text), _PIECE):

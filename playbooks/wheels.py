@@ -1,4 +1,4 @@
-"""The agent's libraries, as wheels that fit a node. The node needs neither pip nor a network."""
+"""Finds the agent's libraries as wheels that fit a node, which needs neither pip nor a network."""
 
 import os
 import subprocess
@@ -73,7 +73,7 @@ def installed_versions() -> dict[str, str]:
 
 
 def wheels_for(platform: Platform) -> list[Path]:
-    """From the user's folder if they name one, or else from a cache that pip fills."""
+    """Returns the wheels for a platform, from the user's folder or else a cache that pip fills."""
     named = os.environ.get(FOLDER_VARIABLE)
     folder = Path(named).expanduser() if named else tools_dir() / "wheels"
     if not named and (absent := missing_from(folder, platform)):
@@ -89,7 +89,7 @@ def wheels_for(platform: Platform) -> list[Path]:
 def fitting(
     files: Iterable[Path], versions: Mapping[str, str], platform: Platform
 ) -> dict[str, Path]:
-    """A wheel for each library that has one."""
+    """Returns a wheel that fits the platform for each library that has one among `files`."""
     wanted = {(canonicalize_name(name), Version(v)): name for name, v in versions.items()}
     accepted, found = platform.accepted_tags(), {}
     for file in sorted(files):
@@ -103,14 +103,17 @@ def fitting(
 
 
 def missing_from(folder: Path, platform: Platform) -> list[str]:
-    """As requirements for pip."""
+    """Returns the libraries that have no fitting wheel in a folder, as requirements for pip."""
     versions = installed_versions()
     found = fitting(folder.glob("*.whl"), versions, platform)
     return [f"{name}=={version}" for name, version in versions.items() if name not in found]
 
 
 def download(requirements: list[str], platform: Platform, folder: Path) -> None:
-    """Each wheel is renamed into `folder`, so that a racing deploy never reads half of one."""
+    """Downloads wheels into `folder`.
+
+    Each is renamed into place, so that a racing deploy never reads half of one.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as draft:
         arguments = [*_download_arguments(requirements, platform), "--dest", draft]

@@ -1,4 +1,4 @@
-"""What an engine needs on a node before it can start."""
+"""Gives a node what an engine needs before it can start."""
 
 from collections.abc import Generator, Mapping, Sequence
 
@@ -37,7 +37,10 @@ def install(engine: str, inventory: Inventory) -> None:
 
 @operation()
 def without_services(packages: Mapping[str, str]) -> Generator[str]:
-    """Debian starts what it installs, as root and on ports that a standing Slurm needs."""
+    """Installs packages, and disables the services that they bring.
+
+    Debian starts what it installs, as root and on ports that a standing Slurm needs.
+    """
     commands = list(software.programs._inner(packages))
     yield from commands
     if commands and (services := [name for name in _SERVICES if name in packages.values()]):
@@ -46,6 +49,6 @@ def without_services(packages: Mapping[str, str]) -> Generator[str]:
 
 @operation()
 def node_names(nodes: Sequence[Node]) -> Generator[str]:
-    """Batch scripts take their first node's name for an address."""
+    """Lists the nodes in /etc/hosts. Batch scripts take their first node's name for an address."""
     lines = [f"{node.private_address} {node_name(node.rank)} {_OURS}" for node in nodes]
     yield from replace_lines("/etc/hosts", lambda line: line.endswith(_OURS), lines, "644")

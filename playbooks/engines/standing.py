@@ -1,4 +1,4 @@
-"""Operations for an engine that stays up between jobs."""
+"""Defines the operations for an engine that stays up between jobs."""
 
 import io
 import json
@@ -51,7 +51,10 @@ class Home(FactBase[str]):
 
 
 def on_any_node() -> set[str]:
-    """A replacement knows nothing, so the nodes that are left say what stands."""
+    """Returns the engines that stand on any node.
+
+    A replacement knows nothing, so the nodes that are left must say.
+    """
     return {engine for found in ask_once(_peers(), _engines_on) for engine in found}
 
 
@@ -90,7 +93,7 @@ def _ports(engine: str, inventory: Inventory) -> dict[str, Any]:
 
 
 def _configure_mpi(rank: int, hosts: tuple[str, ...], gpus: int) -> None:
-    """It has no daemon: mpirun logs in to the other nodes."""
+    """Writes Open MPI's hostfile and parameters. It has no daemon: mpirun logs in to the nodes."""
     path = f"{host.get_fact(Home)}/{FOLDER}/mpi/hosts"
     parameters = "".join(f"{k} = {v}\n" for k, v in mpi.parameters(path, hosts).items())
     text_file(name="List the slots of mpi", path=path, text=mpi.hostfile(len(hosts), gpus, rank))
@@ -99,7 +102,10 @@ def _configure_mpi(rank: int, hosts: tuple[str, ...], gpus: int) -> None:
 
 @operation()
 def key(engine: str) -> Generator[str | FileUploadCommand]:
-    """It travels only as a file's content, so it reaches no command line and no log."""
+    """Gives the node the fleet's key for an engine, unless it has one.
+
+    The key travels only as a file's content, so it reaches no command line and no log.
+    """
     if "key" not in host.get_fact(Entries, path=(folder := f"{FOLDER}/{engine}")):
         yield f"mkdir -p {folder} && chmod 700 {folder}"
         yield FileUploadCommand(io.BytesIO(_fleet_key(engine)), f"{folder}/key.new")
@@ -143,7 +149,10 @@ def _engines_on(peer: Any) -> list[str]:
 
 
 def _fleet_key(engine: str) -> bytes:
-    """That of a node which has one, so that a replacement changes nothing for the others."""
+    """Returns an engine's key from a node that has one, or else a new key.
+
+    So a replacement changes nothing for the other nodes.
+    """
     peers = _peers()
     for peer, engines in zip(peers, ask_once(peers, _engines_on), strict=True):
         folder, found = f"{FOLDER}/{engine}", io.BytesIO()
