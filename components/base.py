@@ -1,4 +1,4 @@
-"""What every cloud's fleet component has in common."""
+"""Defines what every cloud's fleet component has in common."""
 
 import math
 from collections.abc import Mapping, Sequence

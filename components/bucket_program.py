@@ -1,4 +1,4 @@
-"""The Pulumi program of a default bucket's stack."""
+"""Runs as the Pulumi program of a default bucket's stack."""
 
 import json
 from pkgutil import resolve_name

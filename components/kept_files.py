@@ -8,7 +8,10 @@ from gpufleet.stack.pulumi_cli import Stack
 
 
 def refuse_to_abandon_kept_files() -> None:
-    """Raises if the state lacks them: this update would make empty ones, and they would bill on."""
+    """Raises BadInput if a destroy left shared files that the state lacks.
+
+    This update would make empty ones, and the old ones would bill on.
+    """
     if pulumi.runtime.is_dry_run():
         return
     name = pulumi.get_stack()

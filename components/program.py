@@ -1,4 +1,4 @@
-"""The Pulumi program: a pure function of the stack's configuration."""
+"""Defines the Pulumi program, which is a pure function of the stack's configuration."""
 
 from pathlib import Path
 from pkgutil import resolve_name
@@ -35,7 +35,7 @@ def main() -> None:
 
 
 def fleet_from_config() -> FleetComponent:
-    """The fleet that `gpufleet:fleet` and `gpufleet:placement` describe."""
+    """Declares the fleet that `gpufleet:fleet` and `gpufleet:placement` describe."""
     stack = pulumi.get_stack()
     # Pulumi hands over values without their lines. The file itself gives better errors.
     if (file := Path(f"Pulumi.{stack}.yaml").absolute()).exists():
@@ -52,7 +52,10 @@ def fleet_from_config() -> FleetComponent:
 
 
 def build(fleet: Fleet, placement: Placement) -> FleetComponent:
-    """Named by region, so that a move between regions is a clean create and delete."""
+    """Declares a fleet.
+
+    It is named by region, so that a move between regions is a clean create and delete.
+    """
     require_sdks([placement.cloud])
     component: type[FleetComponent] = resolve_name(provider_of(placement.cloud).component)
     return component(placement.region, fleet, placement, None)

@@ -1,4 +1,4 @@
-"""AWS components. `AwsFleet` joins them, and each also works alone.
+"""Holds the AWS components. `AwsFleet` joins them, and each also works alone.
 
 Annotations that name `ec2` stay unevaluated: it is slow to load, and a bucket needs none.
 """

@@ -1,4 +1,4 @@
-"""Who may reach the nodes, and what the nodes may reach: security group, key pair and role."""
+"""Declares who may reach the nodes, and what they may reach: security group, key pair and role."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A private, encrypted bucket that Pulumi refuses to delete."""
+"""Declares a private, encrypted bucket that Pulumi refuses to delete."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A whole fleet on AWS."""
+"""Declares a whole fleet on AWS."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -174,6 +174,9 @@ def _with_provider(
 
 
 def _key_name(placement: Placement) -> str | None:
-    """The same for anyone who has this stack file, whichever state backend they use."""
+    """Returns the key pair's name, or None if the placement names no backend.
+
+    It is the same for anyone who has this stack file, whichever state backend they use.
+    """
     stack = f"{pulumi.get_project()}.{pulumi.get_stack()}"
     return placement.backend_id and f"gpufleet.{stack}.{placement.backend_id}"

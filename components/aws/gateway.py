@@ -1,4 +1,7 @@
-"""The way in and out for private nodes: a jump host, and a NAT gateway. Both bill by the hour."""
+"""Declares a jump host and a NAT gateway, the ways in and out for private nodes.
+
+Both bill hourly.
+"""
 
 from __future__ import annotations
 

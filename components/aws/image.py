@@ -1,4 +1,4 @@
-"""An image id that stays put when AWS publishes a newer image."""
+"""Holds an image id that stays put when AWS publishes a newer image."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

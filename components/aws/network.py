@@ -1,4 +1,4 @@
-"""A VPC with a subnet in every zone, so that a change of zone leaves the network as it is."""
+"""Declares a VPC with a subnet in every zone, so that a change of zone leaves the network alone."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

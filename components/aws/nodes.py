@@ -1,4 +1,4 @@
-"""The nodes of one zone, named by rank so that each can be replaced alone."""
+"""Declares the nodes of one zone, named by rank so that each can be replaced alone."""
 
 from __future__ import annotations
 
@@ -119,9 +119,10 @@ class Nodes(pulumi.ComponentResource):
         return settings
 
     def _placement_group(self, name: str) -> dict[str, Any]:
-        """Makes one for each zone, since a move could not delete one until its nodes had ended.
+        """Declares placement groups if the nodes can use one, and returns their setting.
 
-        Also for one node, so that growing the fleet does not replace it.
+        Each zone gets one, since a move could not delete one until its nodes had ended. A single
+        node gets one too, so that growing the fleet does not replace it.
         """
         args = self._args
         if not can_cluster(args.machine) or args.reservation:  # it has its own place
@@ -147,7 +148,10 @@ class Nodes(pulumi.ComponentResource):
         }
 
     def _template(self, name: str) -> dict[str, Any]:
-        """`ec2.Instance` cannot ask for EFA, and does not read a Capacity Block's market back."""
+        """Declares a launch template if the nodes need one, and returns the setting that names it.
+
+        `ec2.Instance` cannot ask for EFA, and does not read a Capacity Block's market back.
+        """
         args = self._args
         in_block = args.reservation is not None and args.reservation.capacity_block
         if not self._interfaces and not in_block:
@@ -198,7 +202,10 @@ class Nodes(pulumi.ComponentResource):
 
 
 def _after(resource: pulumi.Resource) -> Output[list[pulumi.Resource]]:
-    """Wait until the resource exists, and record no dependency, which would end both together."""
+    """Returns an empty list of dependencies that resolves once the resource exists.
+
+    A recorded dependency would end both resources together.
+    """
 
     async def nothing() -> list[pulumi.Resource]:
         await resource.urn.future()

@@ -1,4 +1,4 @@
-"""Plain values for the AWS components, worked out without a Pulumi engine."""
+"""Works out plain values for the AWS components, without a Pulumi engine."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _ZONES_PER_REGION = 16
 
 
 def subnet_cidr(zone: str, *, private: bool) -> str:
-    """Fixed by the zone's own number, so that adding a zone moves no other subnet."""
+    """Returns a subnet's block, fixed by the zone's number so that a new zone moves no other."""
     match = re.fullmatch(r"[a-z0-9]+-az(\d+)", zone)
     if not match or not 1 <= int(match[1]) <= _ZONES_PER_REGION:
         raise BadInput(f'"{zone}" is not an AWS zone id such as use2-az1')
@@ -52,7 +52,7 @@ def trust_policy() -> str:
 
 
 def attempts(nodes: int) -> int:
-    """Return how often the provider may try a request, which it calls `max_retries`.
+    """Returns how often the provider may try a request, which it calls `max_retries`.
 
     EC2 admits two launches a second. The provider's pauses after throttling double from 1 s, so
     these last at least a second for each node. After a full zone's refusal they double from 60 ms.

@@ -1,4 +1,4 @@
-"""An EFS file system that every zone of the fleet can mount."""
+"""Declares an EFS file system that every zone of the fleet can mount."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

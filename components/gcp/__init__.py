@@ -1,4 +1,4 @@
-"""GCP components. `GcpFleet` joins them, and each also works alone.
+"""Holds the GCP components. `GcpFleet` joins them, and each also works alone.
 
 Annotations that name `compute` stay unevaluated: it is slow to load, and a bucket needs none.
 """

@@ -1,4 +1,4 @@
-"""Who may reach the nodes, and what the nodes may reach: firewall rules and a service account."""
+"""Declares who may reach the nodes, and what they may reach: firewall rules and service account."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -78,7 +78,7 @@ class Access(pulumi.ComponentResource):
 
 
 def _grants(args: AccessArgs) -> dict[str, Output[plans.Grant]]:
-    """Return the grants by name. One for an output is named by its place among the outputs."""
+    """Returns the grants by name. One for an output is named by its place among the outputs."""
     read, write = (
         [u for u in urls if isinstance(u, str)] for urls in (args.gcs_read, args.gcs_write)
     )
@@ -91,7 +91,7 @@ def _grants(args: AccessArgs) -> dict[str, Output[plans.Grant]]:
 
 
 def _known(grant: plans.Grant) -> Output[plans.Grant]:
-    """Return the grant as an output. `from_input` would take the tuple apart."""
+    """Returns the grant as an output. `from_input` would take the tuple apart."""
     return Output.from_input(None).apply(lambda _: grant)
 
 

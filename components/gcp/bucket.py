@@ -1,4 +1,4 @@
-"""A private bucket that Pulumi refuses to delete. GCS encrypts every bucket."""
+"""Declares a private bucket that Pulumi refuses to delete. GCS encrypts every bucket."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

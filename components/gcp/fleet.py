@@ -1,4 +1,4 @@
-"""A whole fleet on GCP."""
+"""Declares a whole fleet on GCP."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -160,7 +160,7 @@ class GcpFleet(FleetComponent):
 
 
 def _checked(fleet: Fleet, placement: Placement) -> Placement:
-    """The placement with its project. Whatever can be refused is, before anything is made."""
+    """Returns the placement with its project, and refuses what it can before anything is made."""
     select = f"run: gpufleet select --stack {pulumi.get_stack()}"
     project = placement.project or fleet.gcp.project
     if not project:

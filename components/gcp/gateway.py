@@ -1,4 +1,4 @@
-"""The way in and out for private nodes: a jump host, and Cloud NAT. Both bill by the hour."""
+"""Declares a jump host and Cloud NAT, the ways in and out for private nodes. Both bill hourly."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An image that stays put when its family gets a newer one."""
+"""Holds an image that stays put when its family gets a newer one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ class Image(pulumi.ComponentResource):
         self.register_outputs({"image_id": self.image_id})
 
     def _held(self, name: str, source: str, args: ImageArgs) -> Output[str]:
-        """A template, which is free, holds the image, so that later nodes boot the same one."""
+        """Returns a family's image, held in a free template so that later nodes boot the same."""
         project, family = source.split("/")[1], source.rpartition("/")[2]
         newest = compute.get_image_output(
             project=project, family=family, opts=InvokeOptions(parent=self)

@@ -1,4 +1,4 @@
-"""One Compute Engine instance, as nodes and the jump host both need it."""
+"""Declares one Compute Engine instance, as nodes and the jump host both need it."""
 
 from __future__ import annotations
 
@@ -46,7 +46,10 @@ class MachineArgs:
 
 
 def instance(name: str, args: MachineArgs, opts: ResourceOptions, **more: Any) -> compute.Instance:
-    """Pulumi's random suffix names it, so a replacement never has the id of an earlier machine."""
+    """Declares an instance.
+
+    Pulumi's random suffix names it, so a replacement never has the id of an earlier machine.
+    """
     plans.check_lifetime(args.lifetime_seconds)
     labels = as_labels(args.tags)
     if args.gpu and (attached := machines.attached_gpu_type(args.machine, args.gpu)):
@@ -96,7 +99,7 @@ def private_address(machine: compute.Instance) -> Output[str]:
 
 
 def reachable_address(machine: compute.Instance) -> Output[str]:
-    """The public address if there is one."""
+    """Returns a machine's public address if it has one, and otherwise its private one."""
     return machine.network_interfaces.apply(
         lambda nics: (
             next((c.nat_ip for c in nics[0].access_configs or []), nics[0].network_ip) or ""
@@ -105,14 +108,14 @@ def reachable_address(machine: compute.Instance) -> Output[str]:
 
 
 def lifetime(machine: compute.Instance) -> Output[int | None]:
-    """In seconds, as the machine has it."""
+    """Returns the lifetime that is set on a machine, in seconds, or None."""
     return machine.scheduling.apply(
         lambda given: int(given.max_run_duration.seconds) if given.max_run_duration else None
     )
 
 
 def deleted_at(machine: compute.Instance) -> Output[int | None]:
-    """In epoch seconds, as the machine has it."""
+    """Returns the deletion time that is set on a machine, in epoch seconds, or None."""
     return machine.scheduling.apply(
         lambda given: (
             int(datetime.fromisoformat(given.termination_time).timestamp())
@@ -123,7 +126,10 @@ def deleted_at(machine: compute.Instance) -> Output[int | None]:
 
 
 def _makeup(args: MachineArgs) -> Output[str]:
-    """What a change must replace the machine for, though it is ignored or GCP could restart it."""
+    """Returns a description of the settings whose change must replace the machine.
+
+    Otherwise such a change would be ignored, or GCP could apply it with a restart.
+    """
     parts = [args.market, args.machine, str(args.gpu or "no GPU"), f"{args.disk_gib} GiB"]
     return Output.concat(", ".join(parts), " from ", args.image_id)
 

@@ -1,4 +1,4 @@
-"""A VPC network with one subnet, which spans every zone of its region."""
+"""Declares a VPC network with one subnet, which spans every zone of its region."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

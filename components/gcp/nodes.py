@@ -1,4 +1,4 @@
-"""The nodes of one zone, named by rank so that each can be replaced alone."""
+"""Declares the nodes of one zone, named by rank so that each can be replaced alone."""
 
 from __future__ import annotations
 
@@ -68,9 +68,10 @@ class Nodes(pulumi.ComponentResource):
         }
 
     def _placement_policy(self, name: str) -> dict[str, Any]:
-        """Makes one for each zone, since a move could not delete one until its nodes had ended.
+        """Declares placement policies if the nodes can use one, and returns their setting.
 
-        Also for one node, so that growing the fleet does not replace it.
+        Each zone gets one, since a move could not delete one until its nodes had ended. A single
+        node gets one too, so that growing the fleet does not replace it.
         """
         node = self._args.node
         if not can_be_compact(node.machine):

@@ -1,4 +1,4 @@
-"""Plain values that the GCP components declare. Nothing here needs Pulumi's engine."""
+"""Works out plain values that the GCP components declare. Nothing here needs Pulumi's engine."""
 
 import calendar
 import hashlib
@@ -31,7 +31,7 @@ class Grant(NamedTuple):
 
 
 def cloud_name(name: str, region: str, tags: Mapping[str, str]) -> str:
-    """What a fleet's resources are called in the cloud, 30 characters at most.
+    """Returns what a fleet's resources are called in the cloud, in 30 characters at most.
 
     The same stack file always gives the same name. Run from a second state backend, it so meets
     "already exists" instead of making a second fleet.
@@ -64,12 +64,18 @@ def bucket_grants(read: Sequence[str], write: Sequence[str]) -> list[Grant]:
 
 
 def steady_zone(zone: str, zones: Sequence[str]) -> str:
-    """For Filestore and the jump host: the nodes' zone, unless it sells only accelerators."""
+    """Returns a zone for Filestore and the jump host.
+
+    It is the nodes' zone, unless that sells only accelerators.
+    """
     return next((z for z in (zone, *sorted(zones)) if re.fullmatch(r".*-[a-z]", z)), zone)
 
 
 def filestore_block(address: str) -> str:
-    """A basic server takes a /29. The provider reports only a block that was asked for."""
+    """Returns the /29 that a basic Filestore server at this address takes.
+
+    The provider reports only a block that was asked for.
+    """
     return str(IPv4Network(f"{address}/29", strict=False))
 
 
@@ -79,7 +85,7 @@ def check_lifetime(seconds: int | None) -> None:
 
 
 def deletion_time(expiry: Expiry, priced_at: date | None) -> int | None:
-    """The stop time, where GCP itself can keep it: with no lifetime, and 120 days ahead at most.
+    """Returns the stop time if GCP can keep it: with no lifetime, and 120 days ahead at most.
 
     The program may not read the clock, but no launch comes before the day of its prices.
     """

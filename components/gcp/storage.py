@@ -1,4 +1,4 @@
-"""A Filestore share that every zone of the fleet can mount."""
+"""Declares a Filestore share that every zone of the fleet can mount."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

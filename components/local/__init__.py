@@ -1,1 +1,1 @@
-"""The local cloud. Its provider process imports this package, so it stays empty."""
+"""Holds the local cloud. Its provider process imports this package, so it stays empty."""

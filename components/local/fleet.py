@@ -1,4 +1,4 @@
-"""A fleet on this machine: one folder for each node, and one for shared files."""
+"""Declares a fleet on this machine: one folder for each node, and one for shared files."""
 
 import pulumi
 from pulumi import dynamic

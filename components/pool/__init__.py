@@ -1,1 +1,1 @@
-"""The user's own machines. Its provider process imports this package, so it stays empty."""
+"""Holds the pool of the user's machines. Its provider process imports this, so it stays empty."""

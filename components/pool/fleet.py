@@ -1,4 +1,4 @@
-"""A fleet of the user's own machines: one lease for each node."""
+"""Declares a fleet of the user's own machines: one lease for each node."""
 
 import pulumi
 from pulumi import dynamic
