@@ -1,1 +1,1 @@
-"""Price catalogs, and the pure functions that choose a place from them."""
+"""Holds the price catalogs, and the pure functions that choose a place from them."""

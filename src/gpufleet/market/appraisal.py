@@ -69,7 +69,10 @@ def appraise(
     running: Running | None = None,
     refused_now: Sequence[Refusal] = (),
 ) -> Appraisal:
-    """Raises NoMatch if nothing fits, and NoPlace if nothing that fits can be had."""
+    """Estimates the offers that fit, and sorts them by whether they can be had.
+
+    Raises NoMatch if nothing fits, and NoPlace if nothing that fits can be had.
+    """
     known = survey.signals.by_place
     offers = [_at_live_price(o, known.get(o.place)) for o in candidates(survey.catalog, need)]
     here = running and running.offer.place
@@ -149,7 +152,7 @@ def _freed_quota(
 
 
 def _identity(quota: Quota) -> str:
-    """The request names the quota and, if it is regional, its region."""
+    """Returns a quota's key: its request, which names it and, if it is regional, its region."""
     return quota.request
 
 

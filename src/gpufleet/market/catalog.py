@@ -29,7 +29,10 @@ class Catalog:
     """The pool's offers, which come from the fleet and not from a file."""
 
     def offers(self, wanted: GpuFilter = lambda gpu: True) -> list[Offer]:
-        """Every node whose GPUs are wanted. Of two rows for one place, the dearer counts."""
+        """Returns an offer for every node whose GPUs are wanted.
+
+        Of two rows for one place, the dearer counts.
+        """
         wanted = cache(wanted)
         found: dict[tuple[str, ...], Offer] = {}
         for cloud, prices in self.clouds.items():

@@ -57,7 +57,10 @@ def read_rows(path: Path, *, gpus_only: bool = False) -> list[Row]:
 
 
 def parse_rows(text: str, source: str, *, gpus_only: bool = False) -> list[Row]:
-    """`gpus_only` skips the rows, most of a catalog, that can be no part of a GPU node."""
+    """Parses a catalog's text into rows.
+
+    `gpus_only` skips the rows, most of a catalog, that can be no part of a GPU node.
+    """
     lines = text.splitlines(keepends=True)
     header_index, delimiter, header = _find_header(lines, source)
     # A column that is absent reads from one empty cell added to each row.

@@ -1,4 +1,4 @@
-"""A catalog's numbers, as spreadsheets in any language write them."""
+"""Reads a catalog's numbers, as spreadsheets in any language write them."""
 
 import math
 import re
@@ -14,7 +14,7 @@ _FRACTION = re.compile(r"\d+([.,])\d+")
 
 
 def read_number(cell: str, decimal_mark: Callable[[str], str | None]) -> float | None:
-    """None for zero or an empty cell. Raises ValueError.
+    """Returns a cell's number, or None for zero or an empty cell. Raises ValueError if it is bad.
 
     `1,152` may be either of two numbers. `decimal_mark` is given its separator, and answers with
     the file's decimal mark if that is known.
@@ -41,7 +41,7 @@ def read_number(cell: str, decimal_mark: Callable[[str], str | None]) -> float |
 
 
 def decimal_mark_of(cells: Iterable[str]) -> str | None:
-    """The mark on which all the numbers that read one way agree."""
+    """Returns the decimal mark on which all unambiguous numbers agree, or None."""
     marks = set()
     for text in map(_bare, set(cells)):
         marks |= {mark for mark, grouped in _GROUPED.items() if grouped.fullmatch(text)}

@@ -1,4 +1,4 @@
-"""What a whole fleet will really cost in one place, term by term. Pure."""
+"""Estimates what a whole fleet will really cost in one place, term by term. Pure."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Estimate:
 
     @property
     def usd_per_work(self) -> float:
-        """For what the slowest GPU does in an hour. Places are ranked by this."""
+        """Returns the cost of the work that the slowest GPU does in an hour. It ranks places."""
         return self.usd_per_hour / self.speed
 
 
@@ -51,8 +51,11 @@ def estimate(
     is_up: bool = False,
     evidence: Evidence | None = None,
 ) -> Estimate:
-    """`restarts` says that going there means ending a fleet that is up, and `is_up` that the
-    fleet is there already."""
+    """Estimates a fleet's hourly cost at an offer.
+
+    `restarts` says that going there means ending a fleet that is up, and `is_up` that the fleet is
+    there already.
+    """
     rate, hours = rates[offer.cloud], fleet.expected_hours
     reserved = fleet.reservation_for(offer.cloud, offer.zone, offer.machine, offer.market)
     listed = offer.usd_per_hour * fleet.nodes

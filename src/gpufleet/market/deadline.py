@@ -1,4 +1,4 @@
-"""The deadline policy. Pure.
+"""Decides where and when a job with a deadline runs. Pure.
 
 It puts a price on an hour of progress: that of the cheapest spot places which, between them, are
 likely to have room often enough to finish in time. The price rises as the slack runs out. A place
@@ -110,7 +110,10 @@ def _move_or_probe(seen: Situation, here: PricedPlace, view: _View) -> Action | 
 
 
 def _is_due_a_probe(seen: Situation, site: PricedPlace) -> bool:
-    """A refusal is free, so only a place that had room is spared."""
+    """Tells whether a place is due a probe.
+
+    A refusal is free, so only a place that had room waits between probes.
+    """
     record = seen.records.get(site.name)
     return not (record and record.had_room) or seen.now - record.at >= PROBE_INTERVAL_HOURS
 

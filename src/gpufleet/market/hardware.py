@@ -1,4 +1,4 @@
-"""Facts about GPUs and machines that the catalogs leave out or disagree on."""
+"""Supplies facts about GPUs and machines that the catalogs leave out or disagree on."""
 
 import re
 
@@ -26,7 +26,7 @@ _GPU_MEMORY_GIB = {
 
 
 def gpu_memory_gib(gpu: Gpu, listed: float | None = None) -> float | None:
-    """The memory of one GPU, or of the fraction of one that a node gets."""
+    """Returns the memory of one GPU, or of the fraction of one that a node gets."""
     nominal = _GPU_MEMORY_GIB.get(gpu.name.lower())
     return nominal * min(gpu.number, 1) if nominal else listed
 
@@ -36,6 +36,9 @@ def is_nvidia(gpu: Gpu) -> bool:
 
 
 def default_image_has_driver(gpu: Gpu) -> bool:
-    """NVIDIA's open driver needs Turing or newer, and a fraction of a GPU needs the GRID one."""
+    """Tells whether the default image has a driver for a GPU.
+
+    NVIDIA's open driver needs Turing or newer, and a fraction of a GPU needs the GRID one.
+    """
     before_turing = re.match(r"[kmpv]\d", gpu.name.lower())
     return is_nvidia(gpu) and gpu.number >= 1 and not before_turing

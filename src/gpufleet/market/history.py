@@ -40,7 +40,10 @@ class Evidence:
 
     @property
     def refusals_per_launch(self) -> float:
-        """Every place is credited with one success, so that a single refusal is not for ever."""
+        """Returns how many refusals to expect for each launch that is granted.
+
+        Every place is credited with one success, so that a single refusal does not count for ever.
+        """
         return self.refused / (self.granted + 1)
 
     def interruptions_per_month(self, published: float) -> float:
@@ -49,7 +52,10 @@ class Evidence:
 
 
 def weigh(history: Iterable[Seen], nodes: int, now: float) -> dict[Place, Evidence]:
-    """For a fleet of `nodes`, of which a refusal of more than that says nothing."""
+    """Returns each place's evidence for a fleet of `nodes`.
+
+    A refusal of more nodes than that says nothing, and is left out.
+    """
     sums: dict[Place, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for seen in history:
         age = max(now - seen.at, 0)

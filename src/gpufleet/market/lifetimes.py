@@ -1,10 +1,10 @@
-"""What one run has seen of each place, and how long a launch there is likely to last. Pure."""
+"""Records what one run has seen of each place, and predicts how long a launch there lasts. Pure."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 HALF_LIFE_HOURS = 4.5
-# Between two node statuses further apart than this, anything may have happened.
+# Between two observations further apart than this, anything may have happened.
 LONGEST_GAP_HOURS = 1.0
 # Before anything is seen, every place is taken to last this long, and to have room half the time.
 ASSUMED_LIFE_HOURS = 2.0
@@ -53,7 +53,10 @@ def after_node_status(record: Record | None, now: float, has_room: bool) -> Reco
 
 
 def outlooks(records: Mapping[str, Record], now: float) -> tuple[dict[str, Outlook], Outlook]:
-    """For each place that has been seen, and for any other. Each leans on all the rest."""
+    """Returns an outlook for each place that has been seen, and one for any other place.
+
+    Each draws on the records of all the rest.
+    """
     faded = {name: record.faded(now) for name, record in records.items()}
     hours, losses = sum(r.with_room for r in faded.values()), sum(r.losses for r in faded.values())
     typical = (hours + ASSUMED_LOSSES * ASSUMED_LIFE_HOURS) / (losses + ASSUMED_LOSSES)

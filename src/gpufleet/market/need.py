@@ -1,4 +1,4 @@
-"""What a node must be, as named constraints, so that a refusal can say which one bit."""
+"""States what a node must be as named constraints, so that a refusal can say which one failed."""
 
 from __future__ import annotations
 
@@ -58,7 +58,11 @@ class Need:
         )
 
     def wants(self, gpu: Gpu | None) -> bool:
-        """With only a GPU's memory set, any NVIDIA GPU may do. With neither, a CPU node."""
+        """Tells whether a node with these GPUs will do.
+
+        With only a GPU's memory set, any NVIDIA GPU may do. With neither that nor a GPU, only a CPU
+        node does.
+        """
         if self.gpus:
             return gpu is not None and any(gpu.same_as(wanted) for wanted in self.gpus)
         if self.gpu_memory_gib or self.total_gpu_memory_gib:
@@ -66,7 +70,10 @@ class Need:
         return gpu is None
 
     def constraints(self) -> Iterator[Constraint]:
-        """The price comes last, so that a refusal can quote the cheapest that fits otherwise."""
+        """Yields the constraints that an offer must meet.
+
+        The price comes last, so that a refusal can quote the cheapest that fits otherwise.
+        """
         yield Constraint(f"clouds: {', '.join(self.clouds)}", lambda o: o.cloud in self.clouds)
         gpus = ", ".join(map(str, self.gpus)) or "none"
         yield Constraint(f"gpu: {gpus}", lambda o: self.wants(o.gpu))
@@ -101,7 +108,7 @@ class Need:
             )
 
     def unmet_by(self, placement: Placement) -> list[str]:
-        """The constraints that a placement breaks, by what it records about itself."""
+        """Returns the constraints that a placement breaks, by what it records about itself."""
         offer = offer_of(placement)
         unknown = float("inf")
         generous = offer._replace(
@@ -140,7 +147,10 @@ def _at_least(field: str, minimum: float) -> Constraint:
 
 
 def _cloud_constraints(fleet: Fleet) -> Iterator[Constraint]:
-    """What follows from the clouds' own rules: an image belongs to one region, for example."""
+    """Yields the constraints that follow from the clouds' own rules.
+
+    An image belongs to one region, for example.
+    """
     if fleet.shared_storage != "none":
         label = f"shared_storage: {fleet.shared_storage}"
         yield Constraint(label, lambda o: provider_of(o.cloud).has_shared_storage)

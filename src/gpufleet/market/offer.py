@@ -1,4 +1,4 @@
-"""One way to rent one node."""
+"""Defines an offer, which is one way to rent one node."""
 
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ class Offer(NamedTuple):
 
     @property
     def place(self) -> tuple[str, ...]:
-        """What tells one offer from another, whatever its price."""
+        """Returns what tells one offer from another, whatever its price."""
         return self.cloud, self.region, self.zone, self.machine, str(self.gpu).lower(), self.market
 
     @property

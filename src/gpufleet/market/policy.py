@@ -1,4 +1,4 @@
-"""The one decision about where to be. Selection, failover, runs and the simulator ask it. Pure."""
+"""Decides where a fleet should be. Selection, failover, runs and the simulator all ask it. Pure."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,12 +32,15 @@ def decide(seen: Observations) -> Decision: ...
 @overload
 def decide(seen: Situation) -> Action: ...
 def decide(seen: Observations | Situation) -> Decision | Action:
-    """A fleet is placed by its cost. A job with work and a deadline is also told when to run."""
+    """Decides where a fleet goes, by its cost.
+
+    A job with work and a deadline is also told when to run.
+    """
     return next_action(seen) if isinstance(seen, Situation) else _place(seen)
 
 
 def _place(seen: Observations) -> Decision:
-    """The best place, unless the present one is open and nearly as good."""
+    """Chooses the best place, unless the present one is open and nearly as good."""
     best = seen.ranked[0]
     if seen.current is None:
         return Decision(best, "it is the cheapest that fits")

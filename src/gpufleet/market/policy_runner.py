@@ -20,7 +20,7 @@ class PolicyRunner:
         self._tried: set[str] = set()
 
     def step(self, look: Callable[[], Situation], attempt: Callable[[Action], bool]) -> Action:
-        """Ends with a launch that was granted, or with `stay`, `wait` or `release`.
+        """Asks the policy until a launch is granted, or it says `stay`, `wait` or `release`.
 
         `attempt` tries a launch or a probe, and says whether there was room.
         """
@@ -45,7 +45,7 @@ class PolicyRunner:
             self._tried.clear()
 
     def lost(self, site: PricedPlace, now: float) -> None:
-        """It was preempted or refused since the last step, so the next one passes it over."""
+        """Records a preemption or refusal since the last step, so the next one skips the place."""
         self._note(site, now, has_room=False)
         self._tried.add(site.name)
 

@@ -1,4 +1,4 @@
-"""Which offers fit a need, and if none does, why. Pure."""
+"""Finds the offers that fit a need, and says why if none does. Pure."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,13 +17,13 @@ class NoMatch(BadInput):
 
 
 def rank(catalog: Catalog, need: Need) -> list[Offer]:
-    """The offers that fit, by the list price of one node."""
+    """Returns the offers that fit, sorted by the list price of one node."""
     # The place breaks ties, so that the order never depends on the catalog's.
     return sorted(narrowed(_with_gpu(catalog, need), need), key=lambda o: (o.usd_per_hour, o.place))
 
 
 def candidates(catalog: Catalog, need: Need) -> list[Offer]:
-    """The offers that fit but for their price, which a live one may yet correct."""
+    """Returns the offers that fit but for their price, which a live one may yet correct."""
     return narrowed(_with_gpu(catalog, need), replace(need, max_usd_per_hour=None))
 
 
@@ -47,7 +47,7 @@ def _with_gpu(catalog: Catalog, need: Need) -> list[Offer]:
 
 
 def price_doubts(offer: Offer, ranked: Sequence[Offer]) -> list[str]:
-    """Signs that the catalog is wrong about an offer."""
+    """Returns any signs that the catalog is wrong about an offer."""
     doubts: list[str] = []
     if offer.live_price:
         return doubts

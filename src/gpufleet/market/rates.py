@@ -1,4 +1,4 @@
-"""List prices, in US dollars, of what a fleet pays for besides its nodes.
+"""Holds the list prices, in US dollars, of what a fleet pays for besides its nodes.
 
 They are US-region figures that no feed keeps current. `$GPUFLEET_HOME/rates.yaml` overrides any
 of them, as in `aws: {disk_gib_month: 0.096}`.

@@ -1,4 +1,4 @@
-"""What is known about a place beyond its list price: live answers, and past refusals."""
+"""Describes what is known about a place beyond its list price: live answers, and past refusals."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What the deadline policy is told, and what it answers. Times are in hours."""
+"""Defines what the deadline policy is told, and what it answers. Times are in hours."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -49,7 +49,7 @@ class Situation(NamedTuple):
 
     @property
     def slack(self) -> float:
-        """What would be left over if the job went on demand now."""
+        """Returns the time that would be left over if the job went on demand now."""
         return round(self.time_left - self.work_left - self.restart - self.reserve, 9)
 
     def can_spare(self, hours: float) -> bool:

@@ -31,7 +31,7 @@ class _NoPrices(GpufleetError):
 def load_catalog(
     clouds: Iterable[Cloud], folder: Path | None = None, *, gpus_only: bool = False
 ) -> Catalog:
-    """The price lists that can be had. With `folder`, nothing is fetched."""
+    """Loads the price lists that can be had. With `folder`, nothing is fetched."""
     if folder and not folder.is_dir():
         raise BadInput(f"{folder} is not a folder; a catalog folder holds <cloud>/vms.csv")
     found, missing = {}, []

@@ -1,4 +1,4 @@
-"""Recorded spot capacity and prices: a folder with one JSON file for each zone."""
+"""Reads recorded spot capacity and prices, from a folder with one JSON file for each zone."""
 
 import json
 from collections import Counter

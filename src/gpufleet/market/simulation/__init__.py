@@ -1,1 +1,1 @@
-"""Lives a job through recorded spot capacity, under the policy and under its yardsticks."""
+"""Simulates a job over recorded spot capacity, under the policy and under its baselines."""

@@ -1,11 +1,11 @@
-"""The simple policies that ours is measured against."""
+"""Defines the simple policies that ours is measured against."""
 
 from gpufleet.market.situation import Action, PricedPlace, Situation
 from gpufleet.spec.terms import Market
 
 
 def cheapest_first(seen: Situation) -> Action:
-    """The cheapest zone with room at each loss, and on demand when only that is still in time."""
+    """Picks the cheapest zone with room at each loss, and on demand when only that is in time."""
     if seen.here:
         return Action("stay", seen.here, "it has not been lost")
     if not seen.can_spare(seen.restart + seen.step):

@@ -1,4 +1,4 @@
-"""One job's way through a trace, tick by tick, with what it is billed."""
+"""Follows one job through a trace, tick by tick, and adds up what it is billed."""
 
 from typing import Any, NamedTuple
 
@@ -88,7 +88,10 @@ class Course:
         return None if self.is_running else here
 
     def bookmark(self) -> dict[str, Any]:
-        """Enough to go on from here. It is kept in journals, so its keys are a stored format."""
+        """Returns enough state to go on from here.
+
+        It is kept in journals, so its keys are a stored format.
+        """
         return {
             "tick": self.tick,
             "work_done": self.work_done,

@@ -1,4 +1,4 @@
-"""The least that a job could have cost, had the future been known."""
+"""Computes the least that a job could have cost, had the future been known."""
 
 from collections import deque
 
@@ -11,7 +11,10 @@ Table = NDArray[np.float64]
 
 
 def optimum_usd(problem: Problem) -> float:
-    """By dynamic programming. Each table holds the least cost of a state, by the work done."""
+    """Returns the least possible cost, by dynamic programming.
+
+    Each table holds the least cost of a state, by the work done.
+    """
     costs, regions = _places(problem)
     first_of_each = np.flatnonzero(np.diff(regions, prepend=-1))
     moving = np.full(problem.work, problem.move_usd)
@@ -35,7 +38,7 @@ def optimum_usd(problem: Problem) -> float:
 
 
 def _places(problem: Problem) -> tuple[Table, NDArray[np.intp]]:
-    """What each place bills at each tick, infinite with no room; and its region's number."""
+    """Returns each place's bill at each tick, infinite with no room, and its region's number."""
     stretch = slice(problem.start, problem.start + problem.deadline)
     by_region: dict[tuple[str, str], list[Table]] = {}
     for zone in problem.traces.zones:

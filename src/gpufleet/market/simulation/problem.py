@@ -1,4 +1,4 @@
-"""One job on one stretch of a trace, in whole ticks."""
+"""Describes one job on one stretch of a trace, in whole ticks."""
 
 import math
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Problem:
         checkpoint_gb: float,
         nodes: int,
     ) -> "Problem":
-        """Raises BadInput for one that cannot be solved."""
+        """Builds a problem from times in seconds. Raises BadInput if it cannot be solved."""
         tick = traces.tick_seconds
         problem = cls(
             traces,
@@ -83,7 +83,7 @@ class Problem:
             )
 
     def starts(self, first: float, every: float) -> list[int]:
-        """The ticks of those starts, given in seconds, that leave room for the deadline."""
+        """Returns the ticks of those starts, given in seconds, that leave room for the deadline."""
         tick, last = self.traces.tick_seconds, self.traces.ticks - self.deadline
         every = max(every, tick)
         moments = (first + every * n for n in range(int(((last + 1) * tick - first) / every) + 1))
@@ -97,10 +97,10 @@ class Problem:
         return zone.machines[self.start + tick] >= self.nodes
 
     def usd_per_hour(self, zone: ZoneTrace, market: Market, tick: int) -> float:
-        """For one node."""
+        """Returns one node's hourly price in a zone and a market at a tick."""
         return zone.prices[self.start + tick] if market == "spot" else zone.on_demand_usd_per_hour
 
 
 def whole_ticks(seconds: float, tick_seconds: float) -> int:
-    """Rounded down, but not for the error in a float such as 0.1 hours."""
+    """Returns seconds as ticks, rounded down, but not for the error in a float like 0.1 hours."""
     return math.floor(round(seconds / tick_seconds, 9))

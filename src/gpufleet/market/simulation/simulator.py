@@ -1,4 +1,4 @@
-"""Runs a policy over a trace, beside its yardsticks."""
+"""Runs a policy over a trace, beside its baselines."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
