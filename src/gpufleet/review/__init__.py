@@ -1,1 +1,1 @@
-"""What a change to a repository does to its fleets: resources, cost and checks."""
+"""Shows what a change to a repository does to its fleets: resources, cost and checks."""

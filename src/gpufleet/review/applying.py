@@ -26,7 +26,7 @@ from gpufleet.stack.pulumi_cli import Stack
 
 
 def to_apply(project: Project, report: Report) -> list[StackReport]:
-    """Deletions come first, so that a renamed stack never bills twice."""
+    """Returns the stacks to apply, deletions first so that a renamed stack never bills twice."""
     backend = Backend.current(project)
     if backend.folder and os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted":
         raise BadInput("the state would be lost with this runner; set backend.url in Pulumi.yaml")
@@ -51,7 +51,7 @@ def is_due(stack: StackReport, recorded: Recorded) -> bool:
 
 
 def build(project: Project, previewed: StackReport, options: LaunchOptions) -> str | None:
-    """Returns what someone must now mend, if anything."""
+    """Launches a stack as previewed, and returns what someone must now mend, if anything."""
     stack, path = _stack(project, previewed), project.stack_file(previewed.name)
     file, live = read_stack_file(path), read_recorded(stack).standing.placement
     if file.placement:
@@ -79,7 +79,10 @@ def build(project: Project, previewed: StackReport, options: LaunchOptions) -> s
 
 
 def left_behind(project: Project, deleted: StackReport) -> str | None:
-    """`down` spares kept files, and what the user's own program built."""
+    """Returns a warning about the resources that a deleted stack still has, or None.
+
+    `down` spares kept files, and what the user's own program built.
+    """
     state = _stack(project, deleted).state()
     if not (state and state.resource_ids):
         return None
@@ -92,7 +95,10 @@ def _stack(project: Project, report: StackReport) -> Stack:
 
 
 def _may_be_running(standing: Standing) -> bool:
-    """The state still lists machines that expired, idled out or were preempted."""
+    """Tells whether any of a stack's machines may still be running, by asking the cloud.
+
+    The state still lists machines that expired, idled out or were preempted.
+    """
     where, machines = standing.placement, standing.machines
     assert where
     cloud = adapter_for(where.cloud, where.project)

@@ -161,7 +161,10 @@ def _losses(seen: Evidence) -> Iterator[_Breach]:
 
 
 def _why_files_go(seen: Evidence) -> str | None:
-    """From the files alone, so that it holds when the program cannot be run."""
+    """Returns why the change loses the shared files, or None.
+
+    It goes by the fleet's two definitions alone, so that it holds when the program cannot be run.
+    """
     old, new = seen.before, seen.after
     if old is None or old.fleet.shared_storage == "none":
         return None

@@ -35,7 +35,7 @@ def unknown_cost(what: str) -> Cost:
 
 
 def bill_of(resources: Sequence[Resource], prices: Prices) -> Bill:
-    """Return the sum for a stack's components. One that cannot be read makes it unknown."""
+    """Returns the sum for a stack's components. One that cannot be read makes it unknown."""
     owned = [(resource, *owner) for resource in resources if (owner := _owner(resource))]
     survey = prices(frozenset(cloud for _, cloud, _ in owned))
     costs, fleets = [], []
@@ -61,7 +61,7 @@ def is_in_a_fleet(resource: Resource) -> bool:
 
 
 def _owner(resource: Resource) -> tuple[Cloud, str] | None:
-    """Return the cloud and kind of the outermost component that is the resource or holds it."""
+    """Returns the cloud and kind of the outermost component that is the resource or holds it."""
     for token in resource["urn"].split("::")[2].split("$"):
         if found := _COMPONENT.fullmatch(token):
             return next(((cloud, found[2]) for cloud in cloud_names() if cloud == found[1]), None)
@@ -89,7 +89,7 @@ def _is_node(resource: Resource) -> bool:
 
 
 def _nodes(inputs: Mapping[str, Any], cloud: Cloud, survey: Survey) -> Placed:
-    """Return `Nodes` as a fleet. They name no region, nor a GPU that is part of the machine."""
+    """Returns `Nodes` as a fleet. They name no region, nor a GPU that is part of the machine."""
     wanted = (cloud, inputs["zone"], inputs["machine"], inputs["market"])
     offers = [
         o for o in survey.catalog.offers() if (o.cloud, o.zone, o.machine, o.market) == wanted
@@ -109,7 +109,7 @@ def _nodes(inputs: Mapping[str, Any], cloud: Cloud, survey: Survey) -> Placed:
 
 
 def _beside_nodes(resource: Resource, component: str, rate: Rates) -> list[Cost]:
-    """Return the cost of a part of a gateway or of shared files that belong to no fleet."""
+    """Returns the cost of a part of a gateway or of shared files that belong to no fleet."""
     noun = resource["type"].rpartition(":")[2]
     if component == "Gateway" and noun in ("Instance", "NatGateway", "RouterNat"):
         hourly = rate.jump_host_hour if noun == "Instance" else rate.nat_hour

@@ -1,4 +1,4 @@
-"""A preview without credentials: what the base declares stands in for the state."""
+"""Previews without credentials: what the base declares stands in for the state."""
 
 import json
 import tempfile
@@ -45,7 +45,7 @@ def compare(before: Program | None, after: Program | None) -> PulumiPlan:
 
 
 def resources_of(program: Program) -> list[Resource]:
-    """Return all that a program declares from nothing. Raise GpufleetError if it fails."""
+    """Returns all that a program declares from nothing. Raises GpufleetError if it fails."""
     return declared_in(_preview(program, _BASE, []))
 
 
@@ -67,7 +67,7 @@ def _preview(program: Program, side: str, resources: Sequence[Resource]) -> list
 
 
 def _as_state(resources: Sequence[Resource], program: Program) -> Iterator[Resource]:
-    """As if they had been created."""
+    """Yields the resources as the state would hold them if they had been created."""
     seen: set[str] = set()
     for resource in resources:
         provider = resource.get("provider", "").rpartition("::")[0]

@@ -1,4 +1,4 @@
-"""What a declared resource leaves open, unencrypted or untagged. Pure."""
+"""Finds what a declared resource leaves open, unencrypted or untagged. Pure."""
 
 from collections.abc import Iterator, Sequence
 

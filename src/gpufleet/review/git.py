@@ -1,4 +1,4 @@
-"""Copies of a repository's two sides. Neither its files nor its index are written."""
+"""Copies a repository's two sides, and writes to neither its files nor its index."""
 
 import os
 import shutil
@@ -42,7 +42,10 @@ class Repository:
             ) from error
 
     def fork_point(self, ref: str) -> str:
-        """Where this work left the base. What the base has gained since is not its doing."""
+        """Returns the commit at which this work left the base.
+
+        What the base has gained since then is no part of the change.
+        """
         base = self.commit(ref)
         try:
             return self._git("merge-base", base, "HEAD")
@@ -51,14 +54,17 @@ class Repository:
             raise BadInput(f'HEAD has no commit in common with "{ref}". {remedy}.') from error
 
     def export(self, commit: str, target: Path) -> None:
-        """Through an index of its own. `git archive` would leave out export-ignore files."""
+        """Writes a commit's files to `target`, through an index of its own.
+
+        `git archive` would leave out export-ignore files.
+        """
         target.mkdir()
         index = str(target.with_suffix(".index"))
         self._git("read-tree", "--no-sparse-checkout", commit, GIT_INDEX_FILE=index)
         self._git("checkout-index", "--all", f"--prefix={target}/", GIT_INDEX_FILE=index)
 
     def files(self) -> list[Path]:
-        """What `git add --all` would commit."""
+        """Returns the files that `git add --all` would commit."""
         listed = self._git("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         names = map(Path, dict.fromkeys(filter(None, listed.split("\0"))))
         return [n for n in names if (self.root / n).is_symlink() or (self.root / n).is_file()]

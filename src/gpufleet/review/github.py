@@ -43,12 +43,15 @@ class GitHub:
         return cls(api.rstrip("/"), f"/repos/{repository}", token)
 
     def pulls_at(self, commit: str) -> list[int]:
-        """The open pull requests that end in this commit. None does after a later push."""
+        """Returns the open pull requests that end in this commit. None does after a later push."""
         pulls = self._pages(f"{self.repository}/pulls")
         return [pull["number"] for pull in pulls if pull["head"]["sha"] == commit]
 
     def comment(self, pull: int, report: Report) -> str | None:
-        """The comment's address. A change that never had anything to report gets none."""
+        """Posts or updates the report's comment, and returns its address.
+
+        A change that never had anything to report gets no comment.
+        """
         body = {"body": MARKER + render(report, MAX_BODY - len(MARKER))}
         thread, author = f"{self.repository}/issues/{pull}/comments", self._login()
         for comment in self._pages(thread):
@@ -68,7 +71,10 @@ class GitHub:
             return os.environ.get("GPUFLEET_COMMENT_AUTHOR") or _ACTIONS_BOT
 
     def _pages(self, path: str) -> Iterator[dict[str, Any]]:
-        """Pages are counted here, so that the token goes to no address that a reply names."""
+        """Yields the items of every page of a list.
+
+        Pages are counted here, so that the token goes to no address that a reply names.
+        """
         for page in count(1):
             items, links = self._call("GET", f"{path}?per_page={_PAGE}&page={page}")
             if not isinstance(items, list):

@@ -1,4 +1,4 @@
-"""Which of a repository's files a Pulumi program is made of, found without running it."""
+"""Finds which of a repository's files a Pulumi program is made of, without running it."""
 
 import ast
 import warnings
@@ -11,7 +11,7 @@ _BUILT_IN_PROGRAM = "gpufleet.components.program"
 
 
 def project_code(tree: Tree) -> dict[Path, object]:
-    """What the project's program means. It is equal for two sides that differ in comments."""
+    """Returns the project's program, in a form that is equal where only comments differ."""
     if tree.program is None:
         return {}
     code = _reachable(tree, [tree.program], [tree.program.parent, *tree.import_path])
@@ -19,7 +19,10 @@ def project_code(tree: Tree) -> dict[Path, object]:
 
 
 def job_code(tree: Tree) -> dict[Path, object]:
-    """The same for the fleets in job files. It is empty unless the repository holds gpufleet."""
+    """Returns the program that builds job files' fleets, in the form of `project_code`.
+
+    It is empty unless the repository holds gpufleet.
+    """
     return _reachable(tree, list(_files_of(_BUILT_IN_PROGRAM, tree.import_path)), tree.import_path)
 
 
@@ -58,7 +61,7 @@ def _imported(node: ast.AST, file: Path, search: Sequence[Path]) -> Iterator[Pat
 
 
 def _files_of(module: str, search: Sequence[Path]) -> Iterator[Path]:
-    """Wherever the module, and the packages that hold it, could be."""
+    """Yields every path at which the module, and the packages that hold it, could be."""
     for folder in search:
         for part in module.split("."):
             yield folder / f"{part}.py"

@@ -1,4 +1,4 @@
-"""A preview against the real state and the real cloud. It only reads them."""
+"""Previews against the real state and the real cloud, and only reads them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,7 +42,10 @@ def read_recorded(stack: Stack) -> Recorded:
 
 
 def compare(backend: Backend, recorded: Recorded, after: Program | None) -> PulumiPlan:
-    """Raises GpufleetError if credentials or a plugin are missing."""
+    """Returns Pulumi's plan for taking the real state to `after`.
+
+    Raises GpufleetError if credentials or a plugin are missing.
+    """
     existing = recorded.resources
     if after is None:
         return PulumiPlan("live", changes_in(deletion_of(existing)), existing=existing)

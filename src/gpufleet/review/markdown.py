@@ -1,4 +1,4 @@
-"""A report as a pull request comment. Every string in a report is untrusted, and stays text."""
+"""Renders a report as a pull request comment. Every string in it is untrusted, and stays text."""
 
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ _CUT = "\n\n*Cut to fit. The job's summary, or `gpufleet preview`, has the rest.
 
 
 def render(report: Report, max_bytes: int | None = None) -> str:
-    """What does not fit goes in order of worth: resource lists first, findings last."""
+    """Returns a report as Markdown. To fit, it drops resource lists first, and findings last."""
     for detailed in (True, False):
         whole = "\n".join(_lines(report, detailed))
         if max_bytes is None or len(whole.encode()) + len(_CUT) <= max_bytes:
@@ -28,7 +28,7 @@ def render(report: Report, max_bytes: int | None = None) -> str:
 
 
 def text(value: str) -> str:
-    """No markup, link, mention or line break can come of it."""
+    """Escapes and shortens a string, so that no markup, link, mention or line break comes of it."""
     plain = "".join(c if c.isprintable() else " " for c in " ".join(value.split()))
     if len(plain) > _LONGEST_TEXT:  # a traceback says most at its end
         plain = f"{plain[: _LONGEST_TEXT // 4]} ... {plain[-_LONGEST_TEXT * 3 // 4 :]}"

@@ -1,4 +1,4 @@
-"""Where one side's fleet would be, and what the catalog says that it costs there. Pure."""
+"""Works out where one side's fleet would be, and what the catalog says it costs there. Pure."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -65,7 +65,7 @@ def place(fleet: Fleet, written: Placement | None, standing: Standing, survey: S
 
 
 def fixed(fleet: Fleet, placement: Placement, survey: Survey) -> Placed:
-    """Return a fleet whose program names its place, so that it goes nowhere else."""
+    """Returns a fleet whose program names its place, so that it goes nowhere else."""
     where = {"clouds": (placement.cloud,), "market": placement.market}
     fleet = fleet.model_copy(update=where)
     catalog = replace(survey.catalog, own=_listed_offers(fleet, (), placement.hosts))
@@ -126,7 +126,7 @@ def with_pins(new: Placement, earlier: Sequence[Placement | None], catalog: Cata
 def _selection(
     fleet: Fleet, old: Placement | None, standing: Standing, survey: Survey
 ) -> Selection:
-    """Beside the shared files if it can be. If not, the checks say what the move loses."""
+    """Chooses a place, beside the shared files if it can. If not, the checks say what is lost."""
     if standing.placement and not in_another_project(fleet, standing.placement):
         with suppress(NoMatch, NoPlace):
             return choose(fleet, old, standing, survey)

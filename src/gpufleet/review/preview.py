@@ -67,7 +67,7 @@ def preview(
 
 
 def _tells(stack: StackReport, everything: bool) -> bool:
-    """Whether a change of code has reached this stack, or may have."""
+    """Tells whether a change of code has reached this stack, or may have."""
     repriced = stack.cost_before != stack.cost_after
     return everything or stack.mode == "files" or repriced or bool(stack.resources)
 
@@ -97,7 +97,7 @@ def _about_rules(old: Tree, new: Tree) -> tuple[Finding, ...]:
 
 
 def _about_state(old: Tree, new: Tree, rules: Rules) -> Iterator[Finding]:
-    """A stack's state is found by its backend and its project's name."""
+    """Yields a finding if the backend or the project's name changes: they locate the state."""
     was, now, rule = old.project, new.project, "state-moved"
     severity = rules.severity.get(rule, DEFAULT_SEVERITY[rule])
     if not (was and now and was.stack_names()) or severity == "off":
@@ -113,7 +113,10 @@ def _about_state(old: Tree, new: Tree, rules: Rules) -> Iterator[Finding]:
 
 
 def _backend(old: Tree, new: Tree) -> Backend:
-    """The base's, where the fleets stand. A folder is meant from the real project, not a copy."""
+    """Returns the base's backend, where the fleets stand.
+
+    A backend's folder is relative to the real project, not to a copy.
+    """
     tree = old if old.project else new
     if tree.project is None:
         return Backend.current()
@@ -127,7 +130,7 @@ def _clouds(subjects: Sequence[Subject]) -> frozenset[Cloud]:
 
 
 def _survey(folder: Path | None, clouds: frozenset[Cloud]) -> Survey:
-    """Without a price list the preview goes on, and its prices are unknown."""
+    """Loads the clouds' prices. Without a list the preview goes on, and its prices are unknown."""
     if folder and not folder.is_dir():
         raise BadInput(f"{folder} is not a folder; a catalog folder holds <cloud>/vms.csv")
     if folder:

@@ -46,7 +46,7 @@ class Program:
         return JOBS_PROJECT if self.is_a_jobs or not self.tree.project else self.tree.project.name
 
     def settings(self) -> dict[str, Any]:
-        """The stack file, with a placement that can be built."""
+        """Returns the stack file's settings, with a placement that can be built."""
         settings = _typed(self.stack_file) if self.stack_file else {}
         settings["config"] = settings.get("config") or {}
         if self.fleet is None or self.placement is None:
@@ -62,11 +62,17 @@ class Program:
         return {**settings, "config": {**settings["config"], **ours}}
 
     def preview_live(self, backend: Backend, *, needs_no_plugin: bool) -> list[Step]:
-        """Pulumi takes no lock for a preview, and saves nothing of its refresh."""
+        """Returns the steps of a preview that refreshes from the real cloud.
+
+        Pulumi takes no lock for a preview, and saves nothing of its refresh.
+        """
         return self._preview(backend, self.settings(), {}, "--refresh", local=needs_no_plugin)
 
     def preview_offline(self, backend: Backend, plugins: Path) -> list[Step]:
-        """Secrets stay locked: the program gets a placeholder for each."""
+        """Returns the steps of a preview with the stand-in plugins.
+
+        Secrets stay locked: the program gets a placeholder for each.
+        """
         variables = {
             "PATH": f"{plugins}{os.pathsep}{backend.environment()['PATH']}",
             "PULUMI_IGNORE_AMBIENT_PLUGINS": "false",
@@ -97,7 +103,10 @@ class Program:
 
 
 def use_this_python(tree: Tree) -> None:
-    """A copy lacks the project's virtual environment, and Pulumi would build one."""
+    """Makes a copy's Python project run with this Python.
+
+    A copy lacks the project's virtual environment, and Pulumi would build one.
+    """
     runtime = tree.settings.get("runtime")
     language = runtime.get("name") if isinstance(runtime, dict) else runtime
     if tree.project_file and language == "python":
@@ -107,7 +116,7 @@ def use_this_python(tree: Tree) -> None:
 
 
 def _typed(path: Path) -> dict[str, Any]:
-    """With numbers as numbers, since other programs' keys go back to Pulumi."""
+    """Reads a YAML file with numbers as numbers, since other programs' keys go back to Pulumi."""
     try:
         return dict(YAML(typ="safe", pure=True).load(read_text(path, MAX_FILE_MIB)) or {})
     except (YAMLError, ValueError) as error:

@@ -16,7 +16,7 @@ _FREE_TEXT = ("message", "notes", "properties")
 
 
 def redacted(report: Report, variables: Mapping[str, str], copies: Sequence[Path]) -> Report:
-    """Paths in the copies become paths in the repository."""
+    """Returns a report without secrets. Paths in the copies become paths in the repository."""
     secrets = {
         part
         for name, value in variables.items()

@@ -1,4 +1,4 @@
-"""Which changes replace a resource, for when its provider cannot be asked. Pure."""
+"""Says which changes replace a resource, for when its provider cannot be asked. Pure."""
 
 import json
 import re
@@ -20,7 +20,7 @@ def is_known(kind: str) -> bool:
 
 
 def differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, bool]:
-    """Each property that differs, and whether that forces a replacement."""
+    """Returns each property that differs, and whether that forces a replacement."""
     own = (rules.forcing.get(kind, "") for rules in resource_rules().values())
     names = " ".join([_IDENTITY, *own]).split()
     if new.get("userDataReplaceOnChange"):
@@ -30,7 +30,10 @@ def differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> di
 
 
 def changed_paths(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    """As Pulumi spells them. Empty is absent, and a hidden value is taken as equal."""
+    """Yields the paths at which two values differ, as Pulumi spells them.
+
+    An empty value counts as absent, and a hidden one as equal.
+    """
     if isinstance(old or new, dict) and isinstance(new or old, dict):
         old, new = old or {}, new or {}
         for key in sorted({*old, *new}):

@@ -1,4 +1,4 @@
-"""A preview's result. It is also the JSON format, which `comment` reads back as untrusted input."""
+"""Defines a preview's result and its JSON format, which `comment` reads back as untrusted input."""
 
 from typing import Literal
 

@@ -139,12 +139,12 @@ class Reviewer:
 
 
 def _is_own(tree: Tree, subject: Subject, side: Side | None) -> bool:
-    """Tell whether only running the program shows what a side costs."""
+    """Tells whether only running the program shows what a side costs."""
     return subject.kind == "stack" and tree.has_own_program and bool(side and not side.problem)
 
 
 def _with_hidden(plan: PulumiPlan, program: Program) -> PulumiPlan:
-    """Add what the program declares only once it knows the ids of resources yet to be made."""
+    """Adds what the program declares only once it knows the ids of resources yet to be made."""
     made = {(c.type, c.name) for c in plan.changes if c.operation in ("create", "replace")}
     if all(is_in_a_fleet(r) for r in plan.declared if (r["type"], name_of(r)) in made):
         return plan
@@ -158,7 +158,10 @@ def _with_hidden(plan: PulumiPlan, program: Program) -> PulumiPlan:
 
 
 def _anchor(standing: Standing, before: Placed | None) -> Standing:
-    """Where the state does not say, kept files are taken to be where the base put them."""
+    """Returns where a fleet stands.
+
+    If the state does not say, kept files are taken to be where the base put them.
+    """
     if standing.placement or not (before and before.fleet.shared_storage == "keep"):
         return standing
     return Standing(before.placement, files_urn="declared", keeps_files=True)

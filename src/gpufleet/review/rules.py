@@ -1,4 +1,4 @@
-"""The file in which a team says what a change may do."""
+"""Reads the file in which a team says what a change may do."""
 
 from pathlib import Path
 from typing import Annotated, Literal, get_args

@@ -39,14 +39,17 @@ _ID_PREFIXES = {
 
 
 def made_up_id(urn: str, side: str) -> str:
-    """It differs between the sides, so a replacement shows in whatever refers to it."""
+    """Returns an id that differs between the sides, so a replacement shows in what refers to it."""
     prefix = next((prefix for kind, prefix in _ID_PREFIXES.items() if kind in urn), side)
     return f"{prefix}-{hashlib.sha256(f'{side} {urn}'.encode()).hexdigest()[:16]}"
 
 
 def made_up_outputs(resource_id: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """What is left out is unknown to the program. A cloud adds to blocks, so they are left out,
-    but for the `disks` in which a GCP template holds a fleet's image."""
+    """Returns made-up outputs for a resource.
+
+    What is left out is unknown to the program. A cloud adds to blocks, so they are left out, but
+    for the `disks` in which a GCP template holds a fleet's image.
+    """
     known = {k: v for k, v in inputs.items() if k == "disks" or not isinstance(v, dict | list)}
     names = {"name": resource_id, "arn": resource_id, "selfLink": f"projects/{resource_id}"}
     names["bucket"] = resource_id
@@ -54,14 +57,20 @@ def made_up_outputs(resource_id: str, inputs: Mapping[str, Any]) -> dict[str, An
 
 
 def _version(inputs: Mapping[str, Any]) -> int:
-    """Any change gives a launch template a new one, which replaces the machines made from it."""
+    """Returns a launch template's version, as a checksum of its inputs.
+
+    Any change gives a template a new version, which replaces the machines made from it.
+    """
     alike = json.loads(json.dumps(inputs), parse_int=float)  # gRPC has only floats
     return zlib.crc32(json.dumps(alike, sort_keys=True).encode())
 
 
 @contextmanager
 def plugins(folder: Path, side: str) -> Iterator[Path]:
-    """A folder for PATH. Its plugins only name the port that this process serves on loopback."""
+    """Serves the stand-in on loopback, and yields a folder of plugins for PATH.
+
+    The plugins only name the port that this process serves.
+    """
     server = grpc.server(ThreadPoolExecutor(8))
     provider_pb2_grpc.add_ResourceProviderServicer_to_server(_Provider(side), server)
     port = server.add_insecure_port("127.0.0.1:0")
@@ -120,7 +129,7 @@ class _Provider(provider_pb2_grpc.ResourceProviderServicer):
         return pb.ReadResponse(id=request.id, properties=_outputs(request.id, request.properties))
 
     def Invoke(self, request: Any, context: Any) -> Any:
-        """The same question gets the same answer on both sides."""
+        """Answers a look-up with made-up values, which are the same on both sides."""
         asked = _plain(request.args)
         answer = made_up_id(json.dumps([request.tok, asked], sort_keys=True), "looked-up")
         values = made_up_outputs(answer, {"id": answer, "value": answer, **asked})

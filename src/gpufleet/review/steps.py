@@ -35,13 +35,13 @@ def name_of(resource: Resource) -> str:
 
 
 def declared_in(steps: Iterable[Step]) -> list[Resource]:
-    """Parents come before their children."""
+    """Returns the resources that the steps leave in place, with parents before their children."""
     kept = (step for step in steps if step["op"] in ("same", "create", "update", "replace"))
     return [step["newState"] for step in kept if "newState" in step]
 
 
 def changes_in(steps: Sequence[Step]) -> list[ResourceChange]:
-    """The most harmful first."""
+    """Returns the changes to cloud resources, the most harmful first."""
     found = [
         ResourceChange(
             operation=step["op"],
@@ -61,8 +61,11 @@ def deletion_of(resources: Iterable[Resource]) -> list[Step]:
 
 
 def drift_in(recorded: Sequence[Resource], steps: Sequence[Step]) -> list[str]:
-    """After a refresh, a step's old state is what the cloud has. Only what the program sets is
-    compared, since a cloud fills in and reorders the rest as it likes."""
+    """Returns a line for each resource that is gone or was changed by hand.
+
+    After a refresh, a step's old state is what the cloud has. Only what the program sets is
+    compared, since a cloud fills in and reorders the rest as it likes.
+    """
     planned = [step for step in steps if step["op"] != "refresh" and "oldState" in step]
     actual = {step["oldState"].get("id"): step["oldState"] for step in planned}
     by_urn = {step["oldState"]["urn"]: step["oldState"] for step in planned}

@@ -56,7 +56,7 @@ class Subject:
 
 
 def affected(base: Tree, head: Tree, *, everything: bool = False) -> list[Subject]:
-    """Those whose own file has changed, and all whose program has."""
+    """Returns the fleets whose own file has changed, and all whose program has."""
     all_stacks = everything or project_code(base) != project_code(head)
     old, new = _stacks(base), _stacks(head)
     if not (old or new) and head.has_own_program:
@@ -75,14 +75,17 @@ def _stacks(tree: Tree) -> dict[str, Side]:
 
 
 def _without_a_file(tree: Tree) -> dict[str, Side]:
-    """Return a stack to run the program as, since Pulumi needs no file for one."""
+    """Returns a stack to run the program as, since Pulumi needs no file for one."""
     if not (tree.program and tree.has_own_program):
         return {}
     return {_ANY_STACK: Side(_ANY_STACK, tree.program.relative_to(tree.root), in_code=True)}
 
 
 def _stack(tree: Tree, path: Path) -> Side | None:
-    """Return None for a stack of a program in another language, which can hold no fleet."""
+    """Reads a stack file as one side of a change.
+
+    Returns None for a stack of a program in another language, which can hold no fleet.
+    """
     name, file = path.stem.removeprefix("Pulumi."), path.relative_to(tree.root)
     try:
         check_stack_name(name)
@@ -106,7 +109,10 @@ def _is_in_python(tree: Tree) -> bool:
 
 
 def _job_pairs(base: Tree, head: Tree, untouched_too: bool) -> Iterator[Subject]:
-    """A job keeps its fleet for as long as it keeps its name, wherever its file goes."""
+    """Yields the jobs, each with its old and its new side.
+
+    A job keeps its fleet for as long as it keeps its name, wherever its file goes.
+    """
     files = [
         file
         for file in sorted({*base.files, *head.files})
@@ -143,7 +149,7 @@ def _job(tree: Tree, file: Path) -> Side:
 
 
 def _is_a_job(tree: Tree, file: Path) -> bool:
-    """Of all the YAML in a repository, only what speaks of a fleet or of a job's checkpoints."""
+    """Tells whether a YAML file is a job: one that speaks of a fleet or of a job's checkpoints."""
     content = tree.content(file)
     if content is None or len(content) > MAX_FILE_MIB << 20:
         return False

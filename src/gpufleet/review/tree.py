@@ -1,4 +1,4 @@
-"""One side of a change, as a private copy of the repository."""
+"""Holds one side of a change, as a private copy of the repository."""
 
 import ast
 import os
@@ -17,7 +17,10 @@ PROJECT_FILES = ("Pulumi.yaml", "Pulumi.yml")
 
 
 def project_file_for(folder: Path, files: Sequence[Path]) -> Path | None:
-    """The nearest at or above a folder, or else the only one below it. Paths are relative."""
+    """Returns the nearest project file at or above a folder, or else the only one below it.
+
+    Paths are relative.
+    """
     found = {file.parent: file for file in files if file.name in PROJECT_FILES}
     if above := next((found[each] for each in (folder, *folder.parents) if each in found), None):
         return above
@@ -37,7 +40,7 @@ class Tree:
 
     @cached_property
     def files(self) -> list[Path]:
-        """Relative to the root."""
+        """Returns the copy's files, relative to its root."""
         return sorted(
             Path(folder, name).relative_to(self.root)
             for folder, _, names in os.walk(self.root)
@@ -66,7 +69,7 @@ class Tree:
 
     @cached_property
     def has_own_program(self) -> bool:
-        """Whether it has a Python program that may declare more than its stack files say."""
+        """Tells whether it has a Python program that may declare more than its stack files say."""
         if not (self.program and self.program.is_file()):
             return False
         try:
@@ -78,7 +81,10 @@ class Tree:
 
     @cached_property
     def import_path(self) -> list[Path]:
-        """Leads into this copy, where an editable install would lead to the working tree."""
+        """Returns the folders from which the program imports.
+
+        They lie in this copy, where an editable install would lead to the working tree.
+        """
         entries = (Path(entry).resolve() for entry in sys.path if entry)
         mirrored = [
             self.root / entry.relative_to(self.origin)

@@ -1,4 +1,4 @@
-"""What the workflows do between pull requests: find the project, and look for cheaper places."""
+"""Does the workflows' jobs between pull requests: finds the project, and seeks cheaper places."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,10 @@ from gpufleet.stack.pulumi_cli import Stack
 
 
 def enter_project() -> Project:
-    """Workflows start at the top of the repository, and its project may lie below."""
+    """Changes to the project's folder, and returns the project.
+
+    Workflows start at the top of the repository, and its project may lie below.
+    """
     repository = Repository.around(Path.cwd())
     folder = Path.cwd().resolve().relative_to(repository.root)
     if file := project_file_for(folder, repository.files()):
@@ -34,7 +37,10 @@ def enter_project() -> Project:
 
 
 def reselect(project: Project, catalog: Path | None) -> Iterator[str]:
-    """A line of Markdown for each stack file that it rewrites. The state is only read."""
+    """Rewrites the stack files that have a cheaper place, and yields a line of Markdown for each.
+
+    The state is only read.
+    """
     backend = Backend.current(project)
     for name in project.stack_names():
         file = read_stack_file(project.stack_file(name))
