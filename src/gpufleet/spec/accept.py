@@ -1,4 +1,4 @@
-"""A job's `accept`: the tests that its nodes must pass first."""
+"""Defines a job's `accept`: the tests that its nodes must pass first."""
 
 from pathlib import Path
 from typing import Annotated, Any

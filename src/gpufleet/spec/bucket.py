@@ -1,4 +1,4 @@
-"""The bucket that a state backend has in each region where it has run a job."""
+"""Describes the bucket that a state backend has in each region where it has run a job."""
 
 import hashlib
 from typing import NamedTuple
@@ -18,7 +18,10 @@ class DefaultBucket(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its stack's name too. All of a cloud's customers share one space of bucket names."""
+        """Returns the bucket's name, which is also its stack's.
+
+        It holds a digest, since all of a cloud's customers share one space of bucket names.
+        """
         digest = hashlib.sha256(f"{self.account}/{self.backend_id}".encode()).hexdigest()
         return f"gpufleet-{self.region}-{digest[:16]}"
 

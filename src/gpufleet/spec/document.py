@@ -1,4 +1,4 @@
-"""YAML as plain data that remembers its lines.
+"""Reads YAML as plain data that remembers its lines.
 
 Every scalar stays the text that was typed and the models convert it, so YAML's own guesses
 (`no`, `012`, `12:30`, `1e-4`) never reach a job.
@@ -50,7 +50,7 @@ class Document:
     problems: list[Problem] = field(default_factory=list)
 
     def line_of(self, keys: KeyPath) -> int:
-        """The line of a key, or of its nearest parent when the key is missing."""
+        """Returns the line of a key, or of its nearest parent when the key is missing."""
         while keys and keys not in self.lines:
             keys = keys[:-1]
         return self.lines.get(keys, 1)
@@ -75,7 +75,7 @@ def parse_document(text: str, path: Path) -> Document:
 
 
 def compose(text: str, path: Path) -> Node | None:
-    """The syntax tree, whose nodes know where in `text` they stand."""
+    """Returns the syntax tree, whose nodes know where in `text` they stand."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = BoundedComposer
     try:

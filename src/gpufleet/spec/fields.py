@@ -1,4 +1,4 @@
-"""The field types that the models share."""
+"""Defines the field types that the models share."""
 
 import re
 from collections.abc import Callable, Sequence

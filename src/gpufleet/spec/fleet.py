@@ -1,4 +1,4 @@
-"""What the user asks for: the `gpufleet:fleet` part of a stack file, or a job's `fleet`."""
+"""Defines what the user asks for: the `gpufleet:fleet` part of a stack file, or a job's `fleet`."""
 
 import base64
 import ipaddress
@@ -55,7 +55,10 @@ def _network(text: str) -> str:
 
 
 def _public_key(text: str) -> str:
-    """The key without its comment. The text is never echoed: it may be a private key."""
+    """Returns a public key without its comment.
+
+    The text is never echoed: it may be a private key.
+    """
     kind, _, rest = " ".join(text.split()).partition(" ")
     blob = rest.partition(" ")[0]
     try:
@@ -96,7 +99,10 @@ _TagValue = Annotated[
 
 
 def _speed(throughput: dict[str, float], gpu: Gpu) -> float | None:
-    """Another count of the same GPU is scaled from the nearest count that was measured."""
+    """Returns the throughput of these GPUs, or None if their kind was not measured.
+
+    Another count of the same GPU is scaled from the nearest count that was measured.
+    """
     known = {parse_gpu(text): value for text, value in throughput.items()}
     alike = [other for other in known if other.name.lower() == gpu.name.lower()]
     nearest = min(alike, key=lambda other: abs(other.number - gpu.number), default=None)
@@ -175,7 +181,7 @@ class _Fleet(UserModel):
         return throughput
 
     def speed_of(self, gpu: Gpu | None) -> float:
-        """A node's throughput, as a multiple of the slowest that was measured."""
+        """Returns a node's throughput, as a multiple of the slowest that was measured."""
         speed = gpu and _speed(self.throughput, gpu)
         return speed / min(self.throughput.values()) if speed else 1
 

@@ -1,4 +1,4 @@
-"""A job's `inputs`: where in its folder each one appears, and where it comes from."""
+"""Defines a job's `inputs`: where in its folder each one appears, and where it comes from."""
 
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from gpufleet.spec.fields import Text, WorkPath
 
 
 def _by_name(value: Any) -> Any:
-    """A source that is given alone keeps its own name."""
+    """Turns one source, or a list of them, into a mapping in which each keeps its own name."""
     sources = [value] if isinstance(value, str) else value
     if not isinstance(sources, list) or not all(isinstance(item, str) for item in sources):
         return value

@@ -1,4 +1,4 @@
-"""What a built fleet reports: the outputs of every cloud's fleet component."""
+"""Defines what a built fleet reports: the outputs of every cloud's fleet component."""
 
 from pydantic import BaseModel, ConfigDict
 

@@ -1,4 +1,4 @@
-"""The job file."""
+"""Defines and reads the job file."""
 
 import re
 from collections.abc import Sequence
@@ -255,7 +255,7 @@ class Job(UserModel):
 
 
 def read_job(path: Path, clouds: Sequence[str] = ()) -> Job:
-    """The job in a file of ours or cedana's, with `work_dir` made absolute.
+    """Returns the job in a file of ours or cedana's, with `work_dir` made absolute.
 
     `clouds` take the place of its fleet's. Raises InvalidFile with every error.
     """

@@ -11,7 +11,10 @@ from gpufleet.errors import BadInput
 
 
 def is_output(value: Any) -> bool:
-    """Tell without importing Pulumi, which is slow, and which any maker of an output has loaded."""
+    """Tells whether a value is a Pulumi output.
+
+    It does not import Pulumi, which is slow, and which any maker of an output has loaded.
+    """
     return isinstance(value, getattr(sys.modules.get("pulumi"), "Output", ()))
 
 

@@ -1,4 +1,4 @@
-"""What a fleet pays by the hour beside its machines. Journals store it."""
+"""Describes what a fleet pays by the hour beside its machines. Journals store it."""
 
 from pydantic import BaseModel, ConfigDict
 

@@ -1,4 +1,4 @@
-"""Where a fleet goes: the `gpufleet:placement` part of a stack file, which `select` writes."""
+"""Defines where a fleet goes: a stack file's `gpufleet:placement`, which `select` writes."""
 
 from datetime import date
 from typing import Annotated, Any
@@ -23,7 +23,7 @@ _Identifier = Annotated[PlaceName, matching(r"[a-z0-9][a-z0-9._-]*", "a name tha
 
 
 def _day(value: Any) -> Any:
-    """Pulumi turns an unquoted date into a timestamp."""
+    """Drops the time from a date, since Pulumi turns an unquoted date into a timestamp."""
     return value.partition("T")[0] if isinstance(value, str) else value
 
 

@@ -1,4 +1,4 @@
-"""Ports of this machine that lead to a node."""
+"""Describes the ports of this machine that lead to a node."""
 
 import re
 from collections import Counter
@@ -26,7 +26,7 @@ class Forward:
 
     @property
     def leads_to_itself(self) -> bool:
-        """On a local node, which shares this machine's ports."""
+        """Tells whether it would loop on a local node, which shares this machine's ports."""
         return self.local == self.remote and self.host in ("localhost", "127.0.0.1")
 
 

@@ -1,4 +1,4 @@
-"""The user's corrections to the built-in prices of disks, addresses and transfer."""
+"""Defines the user's corrections to the built-in prices of disks, addresses and transfer."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""The job file's `ray` key."""
+"""Defines the job file's `ray` key."""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,4 @@
-"""JSON Schemas of the job and stack files, for editors.
+"""Generates the JSON Schemas of the job and stack files, for editors.
 
 They describe what a file may hold, which is more than the models keep: one item for a list, a
 number for text. They must never flag a good file, so checks that only code can make are left out.
@@ -36,11 +36,11 @@ class _AsWritten(GenerateJsonSchema):
         return {"type": [*_SCALAR, "object"]}
 
     def literal_schema(self, schema: core_schema.LiteralSchema) -> JsonSchemaValue:
-        """Offered for completion, and not enforced, since any letter case will do."""
+        """Offers the choices for completion, but takes any text, since any letter case will do."""
         return {"anyOf": [{"enum": schema["expected"]}, {"type": "string"}]}
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Any:
-        """Such a validator takes short forms: an item for a list, or a word for a mapping."""
+        """Admits a validator's short forms: an item for a list, or a word for a mapping."""
         inner = self.generate_inner(schema["schema"])
         if inner.get("type") == "array":
             return {"anyOf": [inner, inner.get("items", {})]}
@@ -49,7 +49,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": [inner, {"type": [*_SCALAR, "array"]}]}
 
     def model_field_schema(self, schema: core_schema.ModelField) -> JsonSchemaValue:
-        """A key with no value counts as left out."""
+        """Admits null for every field, since a key with no value counts as left out."""
         return {"anyOf": [super().model_field_schema(schema), {"type": "null"}]}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -57,7 +57,7 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def schema_of(kind: str) -> dict[str, Any]:
-    """`kind` is `job` or `stack`."""
+    """Returns the JSON Schema of a kind of file, which is `job` or `stack`."""
     schema = (Job if kind == "job" else _StackFile).model_json_schema(schema_generator=_AsWritten)
     if kind == "job":
         schema["required"].remove("name")  # it defaults to the file's

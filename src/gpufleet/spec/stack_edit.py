@@ -45,7 +45,7 @@ def with_settings(text: str, path: Path, settings: Mapping[str, str]) -> str:
 
 
 def _ends_lines_with_cr(text: str) -> bool:
-    """Splices find a line's end by its LF."""
+    """Tells whether lines end in CR alone, which matters since splices find an end by its LF."""
     return "\r" in text and "\n" not in text
 
 
@@ -107,7 +107,10 @@ def _append(text: str, mapping: MappingNode, values: Mapping[str, Any]) -> _Spli
 
 
 def _end(entry: _Entry) -> int:
-    """Where an entry's text ends. A block's own end mark lies past the comments after it."""
+    """Returns where an entry's text ends.
+
+    A block's own end mark lies past the comments after it.
+    """
     key, value = entry
     if _is_blank(value) or value.start_mark.index < key.start_mark.index:
         return int(key.end_mark.index) + 1

@@ -22,7 +22,10 @@ class StackFile:
 
 
 def read_stack_file(path: Path, *, drop_bad_placement: bool = False) -> StackFile:
-    """Raises InvalidFile with every error. `select` drops a placement that it will rewrite."""
+    """Reads a stack file's fleet and placement. Raises InvalidFile with every error.
+
+    `select` sets `drop_bad_placement`, since it will rewrite the placement.
+    """
     document = read_document(path)
     config = document.data.get("config") if isinstance(document.data, dict) else None
     config = config if isinstance(config, dict) else {}
@@ -39,14 +42,17 @@ def read_stack_file(path: Path, *, drop_bad_placement: bool = False) -> StackFil
 
 
 def declares_a_fleet(path: Path) -> bool:
-    """Tell whether a stack file has any setting of gpufleet's, even a misspelt one."""
+    """Tells whether a stack file has any setting of gpufleet's, even a misspelt one."""
     data = read_document(path).data
     config = data.get("config") if isinstance(data, dict) else None
     return isinstance(config, dict) and any(key.lower().startswith("gpufleet:") for key in config)
 
 
 def _check_keys(document: Document, keys: list[str]) -> None:
-    """Keys of other namespaces belong to other programs, and are left alone."""
+    """Reports keys that are misplaced or misspelt.
+
+    Keys of other namespaces belong to other programs, and are left alone.
+    """
     ours = (FLEET_KEY, PLACEMENT_KEY)
     for key in keys:
         namespace, _, bare = key.lower().rpartition(":")

@@ -1,4 +1,4 @@
-"""A job's `matrix`: the variables whose every combination is one trial."""
+"""Defines a job's `matrix`: the variables whose every combination is one trial."""
 
 from __future__ import annotations
 
@@ -50,24 +50,24 @@ GpusPerTrial = Count
 
 
 def combinations(matrix: Matrix) -> list[dict[str, str]]:
-    """The last variable changes fastest."""
+    """Returns every combination of the matrix's values. The last variable changes fastest."""
     return [dict(zip(matrix, values, strict=True)) for values in product(*matrix.values())]
 
 
 def trials_per_node(job: Job, gpu: Gpu | None) -> int:
-    """A node with no GPU takes one trial at a time."""
+    """Returns how many trials a node runs at once, which is one if it has no GPU."""
     return math.ceil(gpu.number) // (job.gpus_per_trial or 1) if gpu else 1
 
 
 def misfit(job: Job, gpu: Gpu | None) -> str | None:
-    """Why no trial fits on such a node."""
+    """Returns why no trial fits on a node with these GPUs, or None if one does."""
     if job.gpus_per_trial and not (gpu and trials_per_node(job, gpu)):
         return f"gpus_per_trial is {job.gpus_per_trial}, but a node has {gpu or 'no GPU'}"
     return None
 
 
 def conflicts(job: Job) -> Iterator[tuple[KeyPath, str]]:
-    """What the rest of the job file cannot have beside a matrix, or without one."""
+    """Yields what the rest of the job file cannot have beside a matrix, or without one."""
     if job.matrix is None:
         if job.gpus_per_trial:
             yield ("gpus_per_trial",), 'gpus_per_trial needs a "matrix" beside it'
@@ -89,7 +89,7 @@ def conflicts(job: Job) -> Iterator[tuple[KeyPath, str]]:
 
 
 def nodes_for(job: Job, trials: int) -> int:
-    """As many of the job's own fleet as these trials can keep busy."""
+    """Returns how many nodes of the job's own fleet these trials can keep busy."""
     per_node = min(trials_per_node(job, gpu) for gpu in _kinds_of_node(job))
     return min(job.fleet.nodes if job.fleet else 1, math.ceil(trials / per_node))
 

@@ -1,4 +1,4 @@
-"""Single values as people type them: clouds, markets, GPUs and durations.
+"""Parses single values as people type them: clouds, markets, GPUs and durations.
 
 Each parser raises ValueError with a message that is fit to show.
 """
@@ -43,7 +43,7 @@ class Gpu(NamedTuple):
 
 
 def parse_choice(text: str, choices: Sequence[_Choice]) -> _Choice:
-    """The choice that `text` spells, whatever its case and however its words are joined."""
+    """Returns the choice that `text` spells, whatever its case and however its words are joined."""
     letters = re.sub(r"[\s_-]", "", text.lower())
     for choice in choices:
         if letters == choice.replace("-", ""):
@@ -59,7 +59,7 @@ def parse_gpu(text: str) -> Gpu:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90s`, `45m`, `1h30m` or `2 days`."""
+    """Returns the seconds in `90s`, `45m`, `1h30m` or `2 days`."""
     part = rf"({_NUMBER})\s*([a-z]+)\s*"
     plain = text.strip().lower()
     parts = re.findall(part, plain) if re.fullmatch(f"(?:{part})+", plain) else []

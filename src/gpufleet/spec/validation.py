@@ -26,7 +26,7 @@ _EXPECTED = {
 def validate(
     document: Document, model: type[_Model], keys: KeyPath = (), context: Any = None
 ) -> _Model | None:
-    """The model at `keys`, or None after adding what is wrong to the document's problems."""
+    """Returns the model at `keys`, or None after adding its errors to the document's problems."""
     value = document.data
     for key in keys:
         value = value[key]

@@ -1,4 +1,4 @@
-"""Bounds on a YAML file's size, both as it is written and with its aliases expanded."""
+"""Bounds a YAML file's size, both as it is written and with its aliases expanded."""
 
 from itertools import chain
 from typing import Any

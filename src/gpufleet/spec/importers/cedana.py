@@ -1,4 +1,4 @@
-"""cedana's job files, read as jobs of ours."""
+"""Reads cedana's job files as jobs of ours."""
 
 import re
 import shlex
@@ -57,7 +57,10 @@ class _Commands(_Lenient):
 
     @property
     def script(self) -> str:
-        """Each command gets a shell of its own, and the first failure ends the list."""
+        """Returns the commands as one script.
+
+        Each gets a shell of its own, and the first failure ends the list.
+        """
         return "\n".join(f"bash -c -- {shlex.quote(command)}" for command in self.commands)
 
 
@@ -76,7 +79,7 @@ def is_cedana(data: Any) -> bool:
 
 
 def as_job_fields(document: Document) -> dict[str, Any]:
-    """Raises InvalidFile with every error."""
+    """Returns a cedana job as the fields of one of ours. Raises InvalidFile with every error."""
     read = validate(document, _CedanaJob)
     if read and not read.task.script:
         document.complain(("task",), "task.run has no command in it")
@@ -111,7 +114,7 @@ def _machine(specs: _InstanceSpecs) -> dict[str, Any]:
 
 
 def _starts(job: _CedanaJob, folder: Path) -> tuple[str, str]:
-    """What takes `setup`, and the task, from the work folder to where each expects to be.
+    """Returns the lines that take `setup`, and the task, from the work folder to where each runs.
 
     cedana copies `work_dir` into the home folder. Some of its files enter it themselves, and
     others take it that they are in it.
@@ -128,7 +131,7 @@ def _starts(job: _CedanaJob, folder: Path) -> tuple[str, str]:
 
 
 def _names(commands: list[str], folder: str, prefix: str) -> bool:
-    """Whether a command enters the folder, or has a path that starts with it."""
+    """Tells whether a command enters the folder, or has a path that starts with it."""
     path, end = prefix + re.escape(folder), r"(?![^\s;&|)])"
     pattern = rf"(?:\bcd|\bpushd|-C)\s+{path}{end}|(?<![^\s=<>(;&|:]){path}/"
     return any(re.search(pattern, re.sub(r"""["'\\]""", "", command)) for command in commands)
