@@ -1,4 +1,4 @@
-"""What a node leaves in the store, for a controller that cannot reach it or comes too late."""
+"""Stores a node's state and files, for a controller that cannot reach it or comes too late."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ class Artifacts:
         self.store.put(self._key("json"), json.dumps({"format": STATE_FORMAT, **state}).encode())
 
     def read_state(self) -> dict[str, Any] | None:
-        """One that cannot be read is refused: skipping it could run a finished job again."""
+        """Returns the stored state, or None if there is none.
+
+        One that cannot be read is refused: skipping it could run a finished job again.
+        """
         data = self.store.get(key := self._key("json"))
         return None if data is None else open_record(key, data, STATE_FORMAT, dict)
 
@@ -63,7 +66,10 @@ class Artifacts:
         return io.BufferedReader(_PieceReader(map(self.store.read, keys)))
 
     def _pieces_of_outputs(self) -> list[str]:
-        """The last piece has the plain name, so its presence says that the others are there."""
+        """Returns the keys of the outputs' pieces, in order.
+
+        The last piece has the plain name, so its presence says that the others are there.
+        """
         folder, _, last = self.outputs_key.rpartition("/")
         names = [name for name in self.store.children(folder) if name.startswith(last)]
         return [f"{folder}/{name}" for name in sorted(names, key=lambda n: (n == last, n))]

@@ -1,4 +1,4 @@
-"""What the controller asks of one node in one attempt."""
+"""Defines what the controller asks of one node in one attempt."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ class Assignment:
 
     @property
     def written_paths(self) -> list[str]:
-        """These patterns of the work folder must not hold what an earlier attempt wrote."""
+        """Returns the work folder's patterns that must not hold what an earlier attempt wrote."""
         return [*self.outputs, *filter(None, [self.checkpoint_dir])]
 
 

@@ -1,4 +1,4 @@
-"""The calls that the controller makes. Each may be repeated after a dropped connection.
+"""Answers the controller's calls. Each may be repeated after a dropped connection.
 
 A call's arguments are the first line of stdin, as JSON, so no user text meets a shell.
 Each is a new process, and a recovery waits for several, so each imports only what it needs.
@@ -110,7 +110,10 @@ def hold(request: Request) -> None:
 
 
 def dismiss(request: Request) -> None:
-    """After a trial, or after the run's last attempt on a node that outlives it."""
+    """Ends the supervisors of an attempt and its trials, and removes their working data.
+
+    It is called after a trial, or after the run's last attempt on a node that outlives it.
+    """
     from gpufleet.agent import starting, workers
     from gpufleet.agent.checkpointing.snapshots import remove_tree
 

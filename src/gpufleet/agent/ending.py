@@ -1,4 +1,4 @@
-"""What a node does once its job is over: wait to be collected, or else save all and end itself."""
+"""Waits for a finished job to be collected, or else saves everything and ends the node."""
 
 from __future__ import annotations
 
@@ -64,7 +64,10 @@ class Ending:
             self._end_the_node()
 
     def abandon(self) -> None:
-        """For a worker. On a node that is not its to end, the next controller starts it anew."""
+        """Gives up a sweep's worker: stores its log, and ends the node.
+
+        On a node that is not the worker's to end, the next controller starts it anew.
+        """
         self._save(outputs_too=False)
         if self._work.ends_node:
             self._reporter.report(phase="ended", interrupted="node-lost")
@@ -73,7 +76,10 @@ class Ending:
             self._work.attempt.write_state({"phase": "new"})
 
     def keep_storing_the_log(self) -> None:
-        """Nobody follows a trial's log, so a node that vanished would take all of it along."""
+        """Stores the log again and again as it grows.
+
+        Nobody follows a trial's log, so a node that vanished would take all of it along.
+        """
         stored_bytes = 0
         while not self._saved:
             time.sleep(self._work.pulse_seconds)
@@ -83,7 +89,7 @@ class Ending:
                 stored_bytes = size
 
     def end_the_node_on_time(self) -> None:
-        """Whatever else hangs, the bill stops."""
+        """Ends the node at its limit, so that the bill stops whatever else hangs."""
         while (moment := self._interruptions.node_ends_at) is not None:
             if (left := moment - time.monotonic()) <= 0:
                 if not self._work.attempt.dismissed.exists():

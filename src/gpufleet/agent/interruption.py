@@ -1,4 +1,4 @@
-"""Everything that can cut a job short, and the first that does."""
+"""Watches everything that can cut a job short, and records the first that does."""
 
 from __future__ import annotations
 
@@ -72,7 +72,10 @@ class Interruptions:
         return self._limit and self._limit.end_at
 
     def interrupt(self, reason: str, seconds: float) -> None:
-        """The first reason stands. A later one can only bring the deadline nearer."""
+        """Records that the job must end within `seconds`.
+
+        The first reason stands. A later one can only bring the deadline nearer.
+        """
         with self._lock:
             deadline = time.monotonic() + seconds
             if not self.first:
@@ -119,12 +122,15 @@ class Interruptions:
         self._limit = limit
 
     def is_overdue(self) -> bool:
-        """Whether the job has had its time to exit."""
+        """Tells whether the job has had its time to exit."""
         first = self.poll()
         return first is not None and time.monotonic() >= first.deadline
 
     def is_past_saving(self) -> bool:
-        """An upload may outlast the job's time, unless the node or the money is running out."""
+        """Tells whether an interrupted job's time for uploads is over.
+
+        An upload may outlast the job's time, unless the node or the money is running out.
+        """
         if not (first := self.poll()):
             return False
         hurried = self.noticed or self.at_the_limit() or self._work.attempt.dismissed.exists()
@@ -139,7 +145,10 @@ class Interruptions:
                 self.notice(notice.seconds_left or _SHUTDOWN_SECONDS)
 
     def spread(self, peers: Sequence[Address]) -> None:
-        """Before our own job is signalled: its exit would fail the others' for no known reason."""
+        """Tells the other nodes of the interruption.
+
+        Call it before our own job is signalled, whose exit would fail theirs for no known reason.
+        """
         others = [peer for rank, peer in enumerate(peers) if rank != self._work.rank]
         if self.first and not self.alone:
             reason, seconds = self.first.reason, self.first.deadline - time.monotonic()

@@ -1,4 +1,4 @@
-"""Where things lie on a node, relative to its home folder."""
+"""Defines where things lie on a node, relative to its home folder."""
 
 from __future__ import annotations
 
@@ -96,12 +96,12 @@ class AttemptFolder:
 
     @property
     def request(self) -> Path:
-        """A named pipe: the request holds secrets, which must not touch the disk."""
+        """Returns the request's path. It is a named pipe, since secrets must not touch the disk."""
         return self.path / "request"
 
     @property
     def address(self) -> Path:
-        """This file holds the port and the token with which the job calls its supervisor."""
+        """Returns the file with the port and the token by which the job calls its supervisor."""
         return self.path / "address"
 
     @property
@@ -114,62 +114,68 @@ class AttemptFolder:
 
     @property
     def notice(self) -> Path:
-        """A drill's. The cloud's own come from its metadata service."""
+        """Returns the file of a drill's notice. A cloud's own come from its metadata service."""
         return self.path / "notice"
 
     @property
     def dismissed(self) -> Path:
-        """The controller has what it needs, so the supervisor may go and must leave the node be."""
+        """Returns the file which says that the controller has what it needs.
+
+        The supervisor may then go, and must leave the node alone.
+        """
         return self.path / "dismissed"
 
     @property
     def collecting(self) -> Path:
-        """Locked while a controller fetches the outputs."""
+        """Returns the file that is locked while a controller fetches the outputs."""
         return self.path / "collecting"
 
     @property
     def held(self) -> Path:
-        """A controller is preparing the next attempt. The supervisor removes it once seen."""
+        """Returns the file which says that a controller is preparing the next attempt.
+
+        The supervisor removes it once it has seen it.
+        """
         return self.path / "held"
 
     @property
     def wanted(self) -> Path:
-        """Exists while a checkpoint is wanted."""
+        """Returns the file that exists while a checkpoint is wanted."""
         return self.path / "checkpoint-wanted"
 
     @property
     def checkpoint(self) -> Path:
-        """This link leads to the run's checkpoint folder, unless that is in the work folder."""
+        """Returns the link to the run's checkpoint folder, unless that is in the work folder."""
         return self.path.parent / "checkpoint"
 
     @property
     def trial_work(self) -> Path:
-        """This link leads to a trial's own copy of the job's work folder."""
+        """Returns the link to a trial's own copy of the job's work folder."""
         return self.path.parent / "work"
 
     @property
     def trials(self) -> Path:
-        """A worker's: links to the folders of its trials."""
+        """Returns the folder in which a worker has links to the folders of its trials."""
         return self.path / "trials"
 
     @property
     def limit(self) -> Path:
-        """A worker's: its limit as last told, which moves when another node is released."""
+        """Returns the file with a worker's latest limit, which moves when a node is released."""
         return self.path / "limit"
 
     @property
     def pending(self) -> Path:
-        """Snapshots that are not in the store yet."""
+        """Returns the folder of the snapshots that are not in the store yet."""
         return self.path / "pending"
 
     @property
     def library(self) -> Path:
-        """This folder holds `gpufleet_job`, and is on the job's PYTHONPATH."""
+        """Returns the folder that holds `gpufleet_job`, and is on the job's PYTHONPATH."""
         return self.path / "python"
 
     @property
     def facts(self) -> Path:
-        """The job's hooks leave an empty file here for each thing that they have seen."""
+        """Returns the folder in which the job's hooks leave an empty file for each thing seen."""
         return self.path / "facts"
 
     @property
@@ -178,14 +184,17 @@ class AttemptFolder:
 
     @property
     def alive(self) -> Path:
-        """Locked for as long as the supervisor lives, and touched every second."""
+        """Returns the file that the supervisor locks while it lives, and touches every second."""
         return self.path / "alive"
 
     def write_state(self, state: dict[str, Any]) -> None:
         write_json(self.path / "state.json", state)
 
     def read_state(self) -> dict[str, Any]:
-        """`phase` is new, setup, ready, running, draining, ended; or lost, with no supervisor."""
+        """Returns the attempt's state.
+
+        Its `phase` is new, setup, ready, running, draining or ended; or lost, with no supervisor.
+        """
         supervised = is_locked(self.alive)
         state: dict[str, Any] = read_json(self.path / "state.json", {"phase": "new"})
         if state["phase"] in ("new", "ended") or supervised or is_locked(self.alive):

@@ -1,4 +1,7 @@
-"""Calls to a supervisor, from `gpufleet-commit` and the other nodes: a line of JSON each way."""
+"""Carries calls to a supervisor, from `gpufleet-commit` and the other nodes.
+
+A call and its reply are each a line of JSON.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ class Address(NamedTuple):
 def call_all(
     peers: Sequence[Address], name: str, patience: float | None = PROMPT_SECONDS, **arguments: Any
 ) -> list[Any]:
-    """Every peer gets the call, even if some fail."""
+    """Calls every peer, even if some fail, and returns their replies in order."""
     return each(lambda peer: peer.call(name, patience, **arguments), peers)
 
 

@@ -61,7 +61,7 @@ class Metadata:
         return token if status == 200 and token.isascii() and token.isprintable() else ""
 
     def _ask(self, method: str, path: str, headers: dict[str, str]) -> Reply:
-        """The status is 0 when there was no answer."""
+        """Sends one request, and returns the reply. Its status is 0 if there was no answer."""
         connection = http.client.HTTPConnection(self._host, self._port, timeout=_TIMEOUT_SECONDS)
         try:
             connection.request(method, self._base + path, headers=headers)

@@ -38,7 +38,10 @@ def watch_notices(service: str | None, url: str | None, stop: threading.Event) -
 
 
 def seconds_until(deadline: object, date_header: str, node_now: float) -> float | None:
-    """By the service's own clock. The node's is believed only where its answer is possible."""
+    """Returns the seconds left until a deadline, by the service's own clock, or None if unknown.
+
+    The node's clock is believed only where its answer is possible.
+    """
     try:
         ends = datetime.fromisoformat(str(deadline).replace("Z", "+00:00"))
     except ValueError:

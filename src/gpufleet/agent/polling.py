@@ -1,4 +1,4 @@
-"""How often to look for a change. On a shared machine, every agent's glances add up."""
+"""Decides how often to look for a change. On a shared machine, every agent's polling adds up."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _SHARE_OF_THE_WAIT = 0.05
 
 
 def pause_after(waited_seconds: float) -> float:
-    """So that a change is seen late by a small share of the time that it took to come."""
+    """Returns a pause that delays seeing a change by a small share of the time it took to come."""
     return min(max(waited_seconds * _SHARE_OF_THE_WAIT, SHORTEST_SECONDS), LONGEST_SECONDS)
 
 

@@ -52,7 +52,7 @@ class ProcessTree:
                 self._started[pid].returncode = code if code >= 0 else 128 - code
 
     def wait(self, seconds: float) -> bool:
-        """Whether everything has exited within `seconds`."""
+        """Waits up to `seconds` for everything to exit, and tells whether it has."""
         deadline = time.monotonic() + seconds
         while self.reap():
             if time.monotonic() >= deadline:
@@ -87,7 +87,10 @@ def in_tmux(new_session: list[str], command: list[str]) -> list[str]:
 
 
 def signal_those_who_handle(number: signal.Signals) -> None:
-    """It would kill any other process, such as the shell around the job."""
+    """Sends the signal to those of the job's processes that handle it.
+
+    The signal would kill any other process, such as the shell around the job.
+    """
     for pid in of_the_job():
         with suppress(OSError):
             if (_handled if _has_proc() else _handled_on_macos)(pid) >> (number - 1) & 1:
@@ -130,13 +133,19 @@ def _written_by_lsof(pids: list[int]) -> set[Path]:
 
 
 def count_only_those_below(command: list[str]) -> None:
-    """A container's processes are not our children, and its runtime's are not the job."""
+    """Makes the job consist of the processes below the one that runs `command`.
+
+    A container's processes are not our children, and its runtime's are not the job.
+    """
     global _container_command
     _container_command = b"".join(os.fsencode(word) + b"\0" for word in command)
 
 
 def await_exit(pid: int, alarm: int, seconds: float) -> None:
-    """Or until `alarm` is readable. Never late: the first rank seen to fail gets the blame."""
+    """Waits up to `seconds` until the process exits, or `alarm` is readable.
+
+    It must not return late, since the first rank that is seen to fail gets the blame.
+    """
     try:
         handle = os.pidfd_open(pid)
     except (AttributeError, OSError):  # before Linux 5.3, and elsewhere

@@ -1,4 +1,4 @@
-"""A rank's state: in a file for the controller, and in the store for when SSH fails."""
+"""Reports a rank's state: in a file for the controller, and in the store for when SSH fails."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Reporter:
                 self._is_written = self._write()
 
     def start_storing(self, artifacts: Artifacts, every_seconds: float) -> None:
-        """Raises StoreError if this node cannot write to the store."""
+        """Stores the state now and then at intervals. Raises StoreError if the first try fails."""
         artifacts.write_state(self._stored())
         self.artifacts = artifacts
 

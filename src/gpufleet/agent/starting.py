@@ -44,7 +44,7 @@ def start(work: Assignment, code: IO[bytes], received_at: float) -> None:
 
 
 def dismiss(attempt: AttemptFolder) -> None:
-    """Returns once its supervisor, and so its job, is gone."""
+    """Dismisses an attempt, and returns once its supervisor, and so its job, is gone."""
     if attempt.path.exists():
         layout.touch(attempt.dismissed)
     if not _comes_true(lambda: not is_locked(attempt.alive)):
@@ -64,7 +64,7 @@ def _start_supervisor(
     attempt: AttemptFolder, node: dict[str, str], request: dict[str, Any]
 ) -> None:
     attempt.request.unlink(missing_ok=True)
-    (attempt.path / layout.TMUX_SOCKET).unlink(missing_ok=True)  # a last worker may be leaving
+    (attempt.path / layout.TMUX_SOCKET).unlink(missing_ok=True)  # an old worker may be leaving
     os.mkfifo(attempt.request, 0o600)
     # Relative paths, because tmux gives a meaning to `#` and `;` in its arguments.
     home = os.path.relpath(Path.cwd(), attempt.path)

@@ -95,7 +95,10 @@ class _Supervisor:
         self._ending.conclude(outcome)
 
     def _outcome(self) -> dict[str, Any]:
-        """An exit that came before our signal stands. After it, even 0 says nothing."""
+        """Runs the job, and returns how it ended.
+
+        An exit that came before our signal stands. After it, even 0 says nothing.
+        """
         try:
             exit_code = self._prepare_and_run()
         except _Interrupted:
@@ -201,7 +204,10 @@ class _Supervisor:
         self._interruptions.spread(self._peers)
 
     def _drain(self, exit_code: int | None) -> bool:
-        """Whether every commit got out. The others' commits need even a rank that is done."""
+        """Waits for the commits to be uploaded, and tells whether all of them were.
+
+        The other nodes' commits need even a rank that is done.
+        """
         if not self._saving:
             return True
         if not self._peers:

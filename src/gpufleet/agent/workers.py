@@ -24,7 +24,7 @@ class IdleTimer:
         self._seen_at = time.monotonic()
 
     def is_abandoned(self) -> bool:
-        """No controller has called, and no trial has run, for too long."""
+        """Tells whether, for too long, no controller has called and no trial has run."""
         if self._attempt.held.exists() or has_live_trials(self._attempt):
             self._attempt.held.unlink(missing_ok=True)
             self._seen_at = time.monotonic()
@@ -59,7 +59,10 @@ def trials_of(worker: AttemptFolder) -> list[AttemptFolder]:
 
 
 def has_live_trials(worker: AttemptFolder) -> bool:
-    """One that has ended lives on while the disk has the only copy of its outputs."""
+    """Tells whether any of the worker's trials still has a supervisor.
+
+    A trial that has ended keeps its own while the disk has the only copy of its outputs.
+    """
     return any(is_locked(trial.alive) for trial in trials_of(worker))
 
 
@@ -89,7 +92,7 @@ def _states(worker: AttemptFolder) -> dict[str, Any]:
 
 
 def _in_brief(state: dict[str, Any]) -> dict[str, Any]:
-    """Without the changes that the controller would do nothing about."""
+    """Returns the state without the changes that the controller would do nothing about."""
     if state["phase"] in ("new", "ended", "lost"):
         return state
     return {"phase": "running", "noticed": state.get("noticed", False)}

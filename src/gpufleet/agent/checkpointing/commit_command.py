@@ -1,4 +1,4 @@
-"""`gpufleet-commit`, which the job calls when its checkpoint folder is consistent."""
+"""Implements `gpufleet-commit`, which the job calls when its checkpoint folder is consistent."""
 
 from __future__ import annotations
 

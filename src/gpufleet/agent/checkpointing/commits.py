@@ -1,4 +1,4 @@
-"""A node's commits: a snapshot while the job waits, and the upload while it goes on."""
+"""Makes a node's commits: a snapshot while the job waits, and the upload while it goes on."""
 
 from __future__ import annotations
 
@@ -168,7 +168,10 @@ class Committer:
             time.sleep(0.2)
 
     def is_drained(self, *, alone: bool) -> bool:
-        """`alone`: a node is lost, so no step that is still waiting can become whole."""
+        """Tells whether nothing is left to upload.
+
+        `alone` means that a node is lost, so no step that is still waiting can become whole.
+        """
         try:
             settled = alone or self.peers[0].call("round", None)
         except GpufleetError:
@@ -176,7 +179,7 @@ class Committer:
         return settled and not self._uploading
 
     def incomplete_step(self) -> int | None:
-        """Once drained, returns a step that this node committed and some other never did."""
+        """Returns, once drained, a step that this node committed and some other never did."""
         return next((key.step for key in reversed(self._waiting)), None)
 
     def warn_if_the_disk_is_short(self, checkpoint_bytes: int) -> None:
@@ -189,7 +192,10 @@ class Committer:
             )
 
     def _refuse_to_start_over(self, step: int) -> None:
-        """Such commits would soon prune the checkpoints that hold the real progress."""
+        """Fails the job if its first commit is of a step before the one that it was to resume.
+
+        Such commits would soon prune the checkpoints that hold the real progress.
+        """
         if step < self._resumed_step:
             why = (
                 f"the job was given step {self._resumed_step} to resume from and has now saved "
@@ -284,7 +290,10 @@ class Committer:
         self._wake_leader()
 
     def _save(self, step: int, order: int, snapshot: _Snapshot) -> tuple[Saved, float]:
-        """Outlasts the store's outages, for as long as the job runs and a little longer."""
+        """Uploads a snapshot, and returns the result and the seconds that it took.
+
+        It outlasts the store's outages, for as long as the job runs and a little longer.
+        """
         work, tries, (files, outputs, _, contents) = self._work, 0, snapshot
         writer = Writer(work.attempt_name, work.rank, work.nodes, work.per_node)
         if contents:

@@ -74,7 +74,7 @@ class StepFiles:
         ]
 
     def glance(self) -> list[int]:
-        """Quickly finds the steps that have just begun, or got a marker, on this node."""
+        """Finds quickly the steps that have just begun, or got a marker, on this node."""
         news, now, found = [], time.time(), self._marker.steps(self._root, self.announced)
         for step, paths in found.items():
             if is_new := step not in self._steps:
@@ -115,7 +115,10 @@ class StepFiles:
         return lambda: stamps == self._own_files(each)
 
     def note_a_signal(self, *, fatal: bool, spared_so_far: bool) -> None:
-        """A step whose writer a signal kills will look closed and stable, yet be torn."""
+        """Marks the steps that a signal may tear.
+
+        A step whose writer a signal kills will look closed and stable, yet be torn.
+        """
         written, now = files_being_written(), time.time()
         for each in self._steps.values():
             is_recent = now - each.written_at < STABLE_SECONDS / 2 and not spared_so_far

@@ -71,7 +71,7 @@ class MarkerWatch:
             self._files.note_a_signal(fatal=fatal, spared_so_far=spared_so_far)
 
     def note_the_exit(self, exit_code: int | None) -> None:
-        """`exit_code` is None for a job that was stopped."""
+        """Records how the job ended. `exit_code` is None for a job that was stopped."""
         with self._lock:
             if exit_code:
                 self._files.note_a_crash()
@@ -130,7 +130,10 @@ class MarkerWatch:
                 self._reported = state
 
     def _announce(self, step: int) -> None:
-        """A node that writes nothing for the step takes its outputs when it hears of the marker."""
+        """Records that a step has a marker on some node, and takes the step's outputs.
+
+        A node that writes nothing for the step takes them when it hears of the marker.
+        """
         with self._lock:
             self._files.announced.add(step)
             self._work.attempt.wanted.unlink(missing_ok=True)  # or the job would save again
@@ -152,7 +155,7 @@ class MarkerWatch:
     def _commit_step(
         self, step: int, repeat: int, revisions: list[int], deleted: list[int]
     ) -> bool:
-        """Says whether the step was still as rank 0 had heard."""
+        """Commits the step if it is still as rank 0 had heard, and tells whether it was."""
         with self._lock:
             self._look()
             part = self._files.parts().get(step, Part())
@@ -232,7 +235,7 @@ class _Leader:
         return True
 
     def _act(self) -> bool:
-        """Says whether there was anything to do."""
+        """Withdraws and commits steps as the reports require, and tells whether there were any."""
         with self._lock:
             if self._is_done:
                 return False

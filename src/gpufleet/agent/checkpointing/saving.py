@@ -1,4 +1,4 @@
-"""An attempt's dealings with its checkpoints, from the restore to the last upload."""
+"""Handles an attempt's checkpoints, from the restore to the last upload."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ class Saving:
         self._deciding = threading.Lock()
 
     def restore(self, reporter: Reporter) -> dict[str, str]:
-        """Returns the variables that tell the job so. Raises Damaged, or at last StoreError."""
+        """Restores the checkpoint, and returns the variables that tell the job so.
+
+        It raises Damaged, or StoreError once it has waited long enough for the store.
+        """
         work = self._work
         artifacts = Artifacts(self._repository.store, work.run_id, work.number, work.rank)
 
@@ -70,7 +73,10 @@ class Saving:
         return retry(once, StoreError, pauses, seconds=patience, on_retry=warn)
 
     def calls(self) -> dict[str, Callable[..., Any]]:
-        """After the restore, and before any node's job starts."""
+        """Returns the calls that the supervisor serves for checkpoints, and watches any marker.
+
+        Call it after the restore, and before any node's job starts.
+        """
         calls: dict[str, Callable[..., Any]] = {
             **self._committer.calls,
             "want": self.ask_the_job,
@@ -132,7 +138,7 @@ class Saving:
             time.sleep(pause := min(pause * 1.2, 2))
 
     def _commit_the_end(self) -> None:
-        """On rank 0, commits what the job has left, if it has succeeded on every node."""
+        """Commits what the job has left, if it has succeeded on every node. It runs on rank 0."""
         with self._deciding:
             if self._final_is_decided:
                 return

@@ -1,4 +1,4 @@
-"""Local copies of what the job commits, so that it can go on writing during the upload."""
+"""Copies what the job commits on its node, so that it can go on writing during the upload."""
 
 from __future__ import annotations
 

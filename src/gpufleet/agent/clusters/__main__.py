@@ -1,4 +1,4 @@
-"""`job SCRIPT`, with its plan on stdin, or a verb and the name of a standing engine."""
+"""Runs `job SCRIPT`, with its plan on stdin, or a verb on the standing engine that is named."""
 
 from __future__ import annotations
 

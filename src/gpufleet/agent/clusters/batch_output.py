@@ -82,5 +82,8 @@ def show(jobs: Sequence[FailedJob], environment: Mapping[str, str]) -> None:
 
 
 def _pattern(path: str) -> str:
-    """Older releases of scontrol leave some of a file name's fields, such as %N, as they are."""
+    """Returns a glob pattern for a job's output file.
+
+    Older releases of scontrol leave some of a file name's fields, such as %N, as they are.
+    """
     return re.sub(r"%\d*[A-Za-z]", "*", glob.escape(path))

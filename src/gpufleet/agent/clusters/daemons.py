@@ -39,7 +39,10 @@ class Daemons:
         return {self._running[name].pid for name in self._commands if name in self._running}
 
     def keep_running(self) -> None:
-        """A Ray worker that was taken for dead exits, and so rejoins."""
+        """Starts each daemon that is not running.
+
+        A Ray worker that was taken for dead exits, and so rejoins.
+        """
         self._tree.reap()
         for name, command in self._commands.items():
             if name not in self._running or self._running[name].returncode is not None:
@@ -47,7 +50,10 @@ class Daemons:
                 self._start(name, command)
 
     def cluster_is_ready(self) -> bool:
-        """The check fails for as long as the head is starting, so only time limits it."""
+        """Tells whether every node has joined, and raises if that takes too long.
+
+        The check fails for as long as the head is starting, so only time limits it.
+        """
         if time.monotonic() - self._created_at > PATIENCE_SECONDS:
             raise self._failure("some nodes did not join", *self._running)
         check = self._running.get("readiness")
@@ -56,7 +62,7 @@ class Daemons:
         return check is not None and check.returncode == 0
 
     def stop(self, seconds: float) -> None:
-        """Only the daemons, so that Slurm's jobs outlive a change of its nodes."""
+        """Stops only the daemons, so that Slurm's jobs outlive a change of its nodes."""
         for child in reversed(self._running.values()):
             if child.returncode is None:
                 child.send_signal(signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""What every engine is given on a node, and what it must say."""
+"""Defines what every engine is given on a node, and what it must provide."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ class Member:
         return self.rank == 0
 
     def address(self, rank: int) -> str:
-        """A pool's machines may be given by name, and the engines want numbers."""
+        """Returns a rank's IP address.
+
+        A pool's machines may be given by name, and the engines want numbers.
+        """
         return socket.gethostbyname(self.hosts[rank])
 
 
@@ -48,7 +51,7 @@ class Engine:
         self.member, self.folder = member, folder
 
     def install(self, environment: Mapping[str, str]) -> None:
-        """Whatever the playbook cannot do, because it belongs in the job's own Python."""
+        """Installs what the playbook cannot, because it belongs in the job's own Python."""
 
     def configure(self) -> None:
         """Writes the engine's files."""
@@ -57,27 +60,27 @@ class Engine:
         """Removes what it has put outside `folder`."""
 
     def daemons(self) -> dict[str, list[str]]:
-        """Commands that stay in the foreground, by name."""
+        """Returns the daemons' commands by name. Each stays in the foreground."""
         return {}
 
     def readiness(self) -> list[str]:
-        """A command for the head, which succeeds once every node has joined."""
+        """Returns a command for the head, which succeeds once every node has joined."""
         return ["true"]
 
     def requests(self) -> Iterator[tuple[int, list[str], str]]:
-        """What the engine wants started on other nodes: rank, command and relative folder."""
+        """Yields the rank, command and relative folder of what the engine wants run elsewhere."""
         return iter(())
 
     def defaults(self) -> dict[str, str]:
-        """Variables that the job may set otherwise."""
+        """Returns the variables that the job may set otherwise."""
         return {}
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """Variables that lead to this cluster and no other."""
+        """Returns the variables that lead to this cluster and no other."""
         return {}
 
     def machinery(self, family: Family, daemons: set[int]) -> set[int]:
-        """The processes that would kill the job's workers if they got its SIGTERM."""
+        """Returns the processes that would kill the job's workers if they got its SIGTERM."""
         raise NotImplementedError
 
     def note_failures(self, environment: Mapping[str, str]) -> None:
@@ -98,7 +101,10 @@ class Engine:
 
 
 def short_path(folder: Path) -> Path:
-    """Engines split paths at spaces, and a socket's may not pass about 100 bytes."""
+    """Returns the short path at which `linked` makes a link to the folder.
+
+    Engines split paths at spaces, and a socket's may not pass about 100 bytes.
+    """
     return Path("/tmp", f"gpufleet-{hashlib.sha256(bytes(folder)).hexdigest()[:12]}")
 
 

@@ -1,4 +1,4 @@
-"""The living descendants of this process, at one moment."""
+"""Lists the living descendants of this process, at one moment."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Family:
         return {pid for pid, name in self.names.items() if matches(name)}
 
     def below(self, roots: Iterable[int]) -> set[int]:
-        """With the roots themselves."""
+        """Returns the roots and all their descendants."""
         found = set(roots)
         while more := {pid for pid, parent in self.parents.items() if parent in found} - found:
             found |= more

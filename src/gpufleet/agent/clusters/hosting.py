@@ -1,4 +1,4 @@
-"""A cluster that lasts for one attempt. Rank 0 runs the script, and the others serve it.
+"""Runs a cluster that lasts for one attempt. Rank 0 runs the script, and the others serve it.
 
 The daemons are the job's own processes, so whatever ends the job ends them.
 """
@@ -107,7 +107,10 @@ class _Node:
         return set()
 
     def _stop_workers(self, seconds: float = float("inf")) -> None:
-        """With no limit after a notice: the agent knows when the time is up."""
+        """Stops the job's workers on this node, and waits up to `seconds` for them.
+
+        After a notice there is no limit, since the agent knows when the time is up.
+        """
         self._told_to_stop = True
         workers = self._workers()
         termination = Termination(
@@ -158,7 +161,7 @@ class _Head(_Node):
         )
 
     def _wind_down(self, seconds: float = float("inf")) -> None:
-        """The cluster stays whole until the last worker on any node has exited."""
+        """Stops every node's workers, and keeps the cluster whole until the last has exited."""
         self._tell_all("stop")
         self._stop_workers(seconds)
         self._wait_until(

@@ -1,4 +1,4 @@
-"""A connection from each node to rank 0. Both ends prove that they have the key, unsent."""
+"""Connects each node to rank 0. Both ends prove that they have the key, without sending it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Link:
             self._connection.send_bytes(json.dumps([kind, content]).encode())
 
     def receive(self) -> list[tuple[str, Any]]:
-        """What has arrived. It does not wait."""
+        """Returns the messages that have arrived, without waiting."""
         messages = []
         try:
             while self.is_open and self._connection.poll():
@@ -48,7 +48,7 @@ class Link:
 
 
 def admit(address: tuple[str, int], key: bytes) -> list[Link]:
-    """A list that grows as nodes connect."""
+    """Listens at the address, and returns a list of links that grows as nodes connect."""
     links: list[Link] = []
     listener = Listener(address, backlog=1024)
 

@@ -1,4 +1,4 @@
-"""Open MPI. mpirun starts its daemons through the agents, in place of SSH.
+"""Runs Open MPI, whose mpirun starts its daemons through the agents, in place of SSH.
 
 So a rank has its own node's environment, secrets, folder and Python, and ends with the job.
 """

@@ -1,4 +1,4 @@
-"""Ray, from the Python that will use it: a driver must have its cluster's very version."""
+"""Runs Ray from the Python that will use it, since a driver must have its cluster's version."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Slurm and munge, run as the login user: they need no root, no cgroups and no init system."""
+"""Runs Slurm and munge as the login user: they need no root, no cgroups and no init system."""
 
 from __future__ import annotations
 
@@ -62,7 +62,10 @@ def slurm_conf(member: Member, folder: Path, state: Path, hardware: str) -> str:
 
 
 def cgroup_conf(version: str) -> str:
-    """The default plugin needs root and systemd. v1 does nothing until a setting asks it to."""
+    """Returns the text of cgroup.conf for this version of Slurm.
+
+    The default plugin needs root and systemd. v1 does nothing until a setting asks it to.
+    """
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if release < (22, 5):
         return ""
@@ -135,7 +138,10 @@ class Slurm(Engine):
 
     @property
     def _state(self) -> Path:
-        """sbatch saves a job's environment there, and its secrets must not touch the disk."""
+        """Returns the folder for Slurm's state, which is in memory unless the cluster is standing.
+
+        sbatch saves a job's environment there, and its secrets must not touch the disk.
+        """
         return self.folder / "state" if self.member.standing else Path("/dev/shm", self.folder.name)
 
 

@@ -1,4 +1,4 @@
-"""A cluster that a deploy has asked for by name. It lasts until a deploy ends it."""
+"""Runs a cluster that a deploy has asked for by name. It lasts until a deploy ends it."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _STOP_SECONDS = 20
 
 
 def running(folder: Path) -> str:
-    """The member that is up here, as it was asked for. Empty if there is none."""
+    """Returns the member that is up here, as it was asked for, or "" if there is none."""
     is_up = is_locked(folder / "pid") and (folder / "up").exists()
     return (folder / "up").read_text() if is_up else ""
 
 
 def start(folder: Path, asked: str) -> None:
-    """In place of any that runs. It does not wait for the other nodes."""
+    """Starts the member in place of any that runs. It does not wait for the other nodes."""
     stop(folder)
     (folder / "up").unlink(missing_ok=True)
     with (folder / "log").open("wb") as log:
@@ -49,7 +49,10 @@ def start(folder: Path, asked: str) -> None:
 
 
 def await_nodes(folder: Path) -> None:
-    """Asked afresh at each deploy, because a replacement may have to join."""
+    """Waits until every node has joined.
+
+    Each deploy asks afresh, because a replacement may have to join.
+    """
     if not (asked := running(folder)):
         raise _failure(folder)
     engine = _engine(asked, short_path(folder))

@@ -1,4 +1,4 @@
-"""`checkpoint.mode: process`: images of a running program, made and restored by CRIU.
+"""Implements `checkpoint.mode: process`: CRIU makes and restores images of a running program.
 
 wrapper              the job, as the agent sees it: decides when to image, and commits
   init             root, and process 1 of new PID and mount namespaces: runs CRIU

@@ -1,4 +1,4 @@
-"""Where CRIU is, how it is called, and what its complaints mean."""
+"""Finds CRIU, builds its command lines, and reads its errors."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class CriuFailed(Exception):
 
 
 def search_path(environment: Mapping[str, str]) -> str:
-    """A user's PATH often lacks the sbin folders."""
+    """Returns PATH with the system's folders added, since a user's often lacks the sbin ones."""
     return os.pathsep.join(filter(None, [environment.get("PATH"), _SYSTEM_PATH]))
 
 
@@ -35,14 +35,17 @@ def find(environment: Mapping[str, str]) -> str | None:
 
 
 def cuda_plugin_folder(environment: Mapping[str, str]) -> str | None:
-    """The plugin is what calls cuda-checkpoint, on each process that uses a GPU."""
+    """Returns the folder that holds CRIU's CUDA plugin, or None.
+
+    The plugin is what calls cuda-checkpoint, on each process that uses a GPU.
+    """
     chosen = environment.get("CRIU_LIBS_DIR")
     folders = (chosen,) if chosen else _PLUGIN_FOLDERS
     return next((name for name in folders if Path(name, "cuda_plugin.so").exists()), None)
 
 
 def command(program: list[str], identity: Mapping[str, Any]) -> list[str]:
-    """How root runs CRIU for a job's user.
+    """Returns the command line with which root runs CRIU for a job's user.
 
     In a container, root may lack the right to read another user's resource limits. CRIU then runs
     in its mode for ordinary users, which does not carry the monotonic clock over.
@@ -74,7 +77,7 @@ def version_in(text: str) -> tuple[int, ...]:
 
 
 def complaint(log: str) -> str:
-    """The first errors name the cause. The later ones only follow from it."""
+    """Returns the first errors in CRIU's log, which name the cause. Later ones follow from it."""
     errors = [line for line in _ERROR.findall(log) if not any(text in line for text in _HARMLESS)]
     lines = errors[:2] or log.strip().splitlines()[-1:]
     return "; ".join(line.strip().rstrip(".") for line in lines) or "it gave no reason"

@@ -1,4 +1,4 @@
-"""Messages between the wrapper and the init, over the two pipes that sudo lets through."""
+"""Carries messages between the wrapper and the init, over the two pipes that sudo lets through."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ class Channel:
         self._outgoing.send_bytes(json.dumps({"kind": kind, **fields}).encode())
 
     def has_news(self, seconds: float) -> bool:
-        """Whether a message arrives, or the other side goes away, within `seconds`."""
+        """Tells whether a message arrives, or the other side goes away, within `seconds`."""
         return self._incoming.poll(seconds)
 
     def receive(self) -> Message:
-        """Raises EOFError if the other side is gone."""
+        """Returns the next message, or raises EOFError if the other side is gone."""
         message: Message = json.loads(self._incoming.recv_bytes())
         return message
 

@@ -23,7 +23,7 @@ _OLDEST_DRIVER = (570,)
 
 
 def incompatibility(environment: Mapping[str, str]) -> str | None:
-    """Why this node cannot image the job, or restore its image. None if it can."""
+    """Returns why this node cannot image the job or restore its image, or None if it can."""
     if sys.platform != "linux":
         return "process checkpoints need Linux"
     program = binary.find(environment)
@@ -91,7 +91,10 @@ def _privilege_lack(program: str, environment: Mapping[str, str]) -> str | None:
 
 
 def _failed_trial(version: tuple[int, ...], environment: Mapping[str, str]) -> str | None:
-    """A CRIU that is older than the kernel can pass its own check, and still fail."""
+    """Saves and restores `sleep`, and returns why that failed, or None.
+
+    A CRIU that is older than the kernel can pass its own check, and still fail.
+    """
     tools = {name: environment.get(name, "") for name in ("GPUFLEET_CRIU", "CRIU_LIBS_DIR")}
     without_secrets = {**tools, "PATH": binary.search_path(environment)}
     said = bytearray()

@@ -1,4 +1,4 @@
-"""One node's image, as it lies in the checkpoint folder.
+"""Reads and writes one node's image, as it lies in the checkpoint folder.
 
 process/<rank>/image.json    an `Image`
 process/<rank>/criu/         memory, registers and descriptors
@@ -54,5 +54,5 @@ class Image:
 
 
 def _part(kind: type[_Part], data: dict[str, Any]) -> _Part:
-    """Ignores fields that a later version has added."""
+    """Builds a dataclass from `data`, and ignores fields that a later version has added."""
     return kind(**{field.name: data[field.name] for field in fields(kind)})

@@ -1,4 +1,4 @@
-"""Process 1 of the program's namespaces, and the only part of gpufleet that runs as root there.
+"""Runs as process 1 of the program's namespaces. No other part of gpufleet runs as root there.
 
 It lives until the wrapper's pipe closes, however that happens. The kernel then kills the rest.
 """
@@ -159,7 +159,7 @@ class _Init:
 
 
 def _being_written() -> list[str]:
-    """The files that the program can write to: by a descriptor, or by a shared mapping."""
+    """Returns the files that the program can write to: by a descriptor, or by a shared mapping."""
     found = set()
     for process in Path("/proc").glob("[0-9]*"):
         for link in _links_of(process):

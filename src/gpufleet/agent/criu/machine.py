@@ -1,4 +1,4 @@
-"""What an image depends on, and whether one node can stand in for another."""
+"""Describes what an image depends on, and whether one node can stand in for another."""
 
 from __future__ import annotations
 
@@ -46,7 +46,10 @@ def instructions_in(cpuinfo: str) -> list[str]:
 
 
 def difference(made_on: Machine, here: Machine) -> str | None:
-    """Why `here` cannot restore an image, in words that follow "the image was made"."""
+    """Returns why `here` cannot restore an image, or None if it can.
+
+    The words follow "the image was made".
+    """
     if made_on.architecture != here.architecture:
         return f"on {made_on.architecture}, and this node is {here.architecture}"
     if missing := sorted(set(made_on.instructions) - set(here.instructions)):

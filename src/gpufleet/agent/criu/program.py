@@ -1,4 +1,4 @@
-"""The job's script as the wrapper sees it: something to start, freeze and restore."""
+"""Starts, freezes and restores the job's script for the wrapper."""
 
 from __future__ import annotations
 

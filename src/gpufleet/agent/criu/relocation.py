@@ -18,7 +18,10 @@ class Relocation:
 
     @classmethod
     def between(cls, old_work: str, new_work: str) -> Relocation:
-        """What is left of two work folders without their common ending: the nodes' own folders."""
+        """Returns the move between two nodes' own folders, given their work folders.
+
+        Those are what is left of the work folders without their common ending.
+        """
         old, new = PurePosixPath(old_work), PurePosixPath(new_work)
         while old.name == new.name and min(len(old.parts), len(new.parts)) > 2:
             old, new = old.parent, new.parent
@@ -42,8 +45,11 @@ class Relocation:
 
 
 def _cover(folder: Path, leaving_out: Path) -> None:
-    """Puts a look-alike in memory over a folder, so that making a mount point in it leaves no
-    trace, and deleting the old node's folder does not take the mount away."""
+    """Mounts a look-alike in memory over a folder.
+
+    Then making a mount point in it leaves no trace, and deleting the old node's folder does not
+    take the mount away.
+    """
     real, status = Path(f"/proc/self/fd/{os.open(folder, os.O_PATH)}"), folder.stat()
     owner = f"mode={stat.S_IMODE(status.st_mode):o},uid={status.st_uid},gid={status.st_gid}"
     _mount("tmpfs", folder, kind="tmpfs", options=owner)

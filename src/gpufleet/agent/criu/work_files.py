@@ -1,4 +1,4 @@
-"""The files that go with an image: a restored program must find them as it left them.
+"""Saves the files that go with an image: a restored program must find them as it left them.
 
 What the submitted code and `setup` made is on the next node too, so only changes are copied.
 """

@@ -25,7 +25,7 @@ _TRIES_WHEN_STOPPING = 3
 
 
 def main(arguments: list[str]) -> int:
-    """Takes INTERVAL_SECONDS and SCRIPT_PATH, and returns the script's exit code."""
+    """Runs the script, given INTERVAL_SECONDS and SCRIPT_PATH, and returns its exit code."""
     interval_seconds, script = arguments
     wrapper = _Wrapper(float(interval_seconds))
     try:
@@ -77,7 +77,7 @@ class _Wrapper:
             program.run_for(_FIRST_RETRY_SECONDS)
 
     def _wait(self, program: Program, failures: int) -> bool:
-        """Until an image is due. False if it is the last."""
+        """Lets the program run until an image is due, and returns False if that is the last."""
         seconds = self._interval_seconds
         if failures:
             seconds = min(seconds, _FIRST_RETRY_SECONDS * 2 ** (failures - 1))
@@ -90,7 +90,10 @@ class _Wrapper:
         return False
 
     def _image(self, program: Program, last: bool = False) -> bool:
-        """The program is frozen until the commit, so memory, files and outputs all agree."""
+        """Makes an image and commits it, and tells whether that worked.
+
+        The program is frozen until the commit, so memory, files and outputs all agree.
+        """
         partial, frozen, committed = self._folder.with_suffix(".partial"), None, False
         try:
             partial.mkdir(mode=0o700, parents=True, exist_ok=True)

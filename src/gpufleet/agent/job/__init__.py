@@ -1,1 +1,1 @@
-"""What a job is given on its node, and how its scripts are run: environment, inputs and outputs."""
+"""Gives a job its environment, inputs and outputs on its node, and runs its scripts."""

@@ -99,7 +99,7 @@ class ContainerScripts(Scripts):
         return of_the_runtime
 
     def await_exit(self, alarm: int, seconds: float) -> None:
-        """The script's exit code comes before the runtime's."""
+        """Waits only briefly, since the script's exit code comes before the runtime's."""
         super().await_exit(alarm, SHORTEST_SECONDS)
 
     def stop(self, is_overdue: Callable[[], bool]) -> None:
@@ -120,7 +120,11 @@ class ContainerScripts(Scripts):
         return (self._work.attempt.path / "run.sh").exists() and bool(processes.of_the_job())
 
     def _setup_line(self, first: Path) -> str:
-        """As root, so that it can install packages. What it leaves in our folders becomes ours."""
+        """Returns the bash lines that run `setup` in a container and make an image of it.
+
+        It runs as root, so that it can install packages. What it leaves in our folders becomes
+        ours.
+        """
         work, name = self._work, self._name
         assert work.image
         ours = [work.job.path, *map(Path.resolve, [Path(SCRATCH), work.checkpoint_folder])]

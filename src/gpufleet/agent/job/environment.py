@@ -1,4 +1,4 @@
-"""The environment that a job's commands see."""
+"""Builds the environment that a job's commands see."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _PRINT_ENVIRONMENT = "import json, os; print(); print(json.dumps(dict(os.environ
 
 
 def node_environment(*, login: bool) -> dict[str, str]:
-    """With `login`, as a login shell has it: GPU images set their CUDA paths in the profile."""
+    """Returns this node's variables, which with `login` are those of a login shell.
+
+    GPU images set their CUDA paths in the profile.
+    """
     environment = dict(os.environ)
     if login:
         script = f'{DROP_CUDA_TOOLKIT}; "$0" -I -c "$1"'

@@ -1,4 +1,4 @@
-"""A node's copies of inputs: one for each version that a run is using.
+"""Keeps a node's copies of inputs: one for each version that a run is using.
 
 So a run whose input is newer never changes the files under a job that is still reading them.
 The controller runs this module before it sends an input, with its request on stdin.
@@ -80,7 +80,10 @@ def _age(path: Path) -> float:
 
 
 def _link_all(older: Path, copy: Path) -> None:
-    """Hard links are safe, because an update replaces a file and never writes into it."""
+    """Makes `copy` from hard links to the files of `older`.
+
+    Hard links are safe, because an update replaces a file and never writes into it.
+    """
     if older.is_dir():
         try:
             shutil.copytree(older, copy, symlinks=True, copy_function=os.link)

@@ -1,4 +1,4 @@
-"""What a job is given to work with gpufleet: its folders, its commands and its Python library."""
+"""Gives a job what it needs to work with gpufleet: folders, commands and a Python library."""
 
 from __future__ import annotations
 

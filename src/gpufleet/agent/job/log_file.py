@@ -1,4 +1,4 @@
-"""An attempt's log, which keeps its start and its end, and so cannot fill the node's disk.
+"""Keeps an attempt's log. Only its start and its end stay, so it cannot fill the node's disk.
 
 It lies in segments. Each but the first is named for its offset in all that the job has printed.
 """

@@ -1,4 +1,4 @@
-"""The lists of files in a job's folder. They outlive a run, so another release may read them."""
+"""Stores lists of files in a job's folder. They outlive a run, so other releases may read them."""
 
 from __future__ import annotations
 

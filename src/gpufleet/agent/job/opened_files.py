@@ -53,7 +53,10 @@ class OpenedFiles:
             self._folders[_checked(libc.inotify_add_watch(self._inotify, path, mask))] = folder
 
     def _sees_an_open(self, top: Path) -> bool:
-        """Some file systems and sandboxes accept a watch, and then report nothing."""
+        """Tells whether the watch reports a file that is opened as a test.
+
+        Some file systems and sandboxes accept a watch, and then report nothing.
+        """
         probe = top / f".gpufleet-probe-{os.getpid()}"
         probe.write_bytes(b"")
         probe.unlink()
@@ -62,7 +65,10 @@ class OpenedFiles:
         return probe.name in seen
 
     def _read_until_woken(self) -> None:
-        """The kernel's queue is short, so it must be emptied while the files are being read."""
+        """Reads events until `stop` is called.
+
+        The kernel's queue is short, so it must be emptied while the files are being read.
+        """
         while self._woken not in select.select([self._inotify, self._woken], [], [])[0]:
             self._read()
 

@@ -1,4 +1,4 @@
-"""The job's output and the agent's own remarks, to the log and the tmux pane, without secrets."""
+"""Writes the job's output and the agent's remarks to the log and the tmux pane, less secrets."""
 
 from __future__ import annotations
 

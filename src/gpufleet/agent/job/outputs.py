@@ -1,4 +1,4 @@
-"""A job's outputs on a node. The final fetch and a commit take the same files."""
+"""Collects a job's outputs on a node. The final fetch and a commit take the same files."""
 
 from __future__ import annotations
 
@@ -126,7 +126,7 @@ def _is_link(work: Path, name: str) -> bool:
 
 
 def _portable(target: Path) -> str:
-    """The next node's home may have another path."""
+    """Returns the path with `~` for the home, which may lie elsewhere on the next node."""
     home = Path.cwd()
     return f"~/{target.relative_to(home)}" if target.is_relative_to(home) else os.fspath(target)
 
@@ -136,7 +136,10 @@ def _local(target: str) -> Path:
 
 
 def _make_link(link: Path, target: Path, leads_to_a_folder: bool) -> None:
-    """Where this node has no room for the target, the files take the link's place."""
+    """Makes the link, and the folder that it needs at its target.
+
+    Where this node has no room for the target, the files take the link's place.
+    """
     if link.is_symlink() and link.readlink() == target:
         return
     link.parent.resolve().mkdir(parents=True, exist_ok=True)
@@ -148,7 +151,10 @@ def _make_link(link: Path, target: Path, leads_to_a_folder: bool) -> None:
 
 
 def _may_roll_back(path: Path, work: Path, shared: str | None) -> bool:
-    """A link may lead to data of the user's own, where an older copy must not replace a file."""
+    """Tells whether a saved copy may replace the file at this path.
+
+    A link may lead to data of the user's own, where an older copy must not replace a file.
+    """
     ours = [work.resolve(), *([Path(shared).resolve()] if shared else [])]
     return any(map(path.is_relative_to, ours)) or path.is_relative_to(work) or _is_scratch(path)
 

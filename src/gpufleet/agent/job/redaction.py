@@ -23,7 +23,7 @@ class Redactor:
         """How many of the held bytes the last mask already stands for."""
 
     def feed(self, piece: bytes) -> bytes:
-        """Return what is safe to write now. An ending that could start a secret is held back."""
+        """Returns what is safe to write now. An ending that could start a secret is held back."""
         data = self._held + piece
         ending = range(max(len(data) - self._longest + 1, 0), len(data))
         return self._release(data, next((i for i in ending if self._may_start(data, i)), len(data)))
@@ -39,7 +39,7 @@ class Redactor:
         return after < len(self._forms) and self._forms[after].startswith(rest)
 
     def _release(self, data: bytes, cut: int) -> bytes:
-        """Return the data before `cut`, with one mask for secrets that overlap."""
+        """Returns the data before `cut`, with one mask for secrets that overlap."""
         shown, done = [], self._masked
         for start, end in sorted(self._matches(data, cut)):
             if start >= done:
@@ -57,7 +57,7 @@ class Redactor:
 
 
 def without_secrets(text: str, secrets: Iterable[str], mask: bytes = MASK) -> str:
-    """Return a whole text with its secrets masked."""
+    """Returns a whole text with its secrets masked."""
     redactor = Redactor(map(os.fsencode, secrets), mask)
     data = text.encode(errors="surrogatepass")
     return (redactor.feed(data) + redactor.finish()).decode(errors="surrogatepass")

@@ -38,7 +38,7 @@ class _NotYet(GpufleetError):
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Takes the image, the login's file, the seconds to wait and the pull's command."""
+    """Pulls the image, given it, the login's file, the seconds to wait and the pull's command."""
     image, file, patience, *command = arguments
 
     def once() -> int:

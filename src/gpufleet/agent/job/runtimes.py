@@ -1,4 +1,4 @@
-"""Docker or Podman, and what to tell it."""
+"""Finds Docker or Podman, and builds its options."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def is_rootless(info: str) -> bool:
 def run_options(
     runtime: Runtime, folders: Sequence[Path], work: Path, devices: Sequence[str]
 ) -> list[str]:
-    """`devices` are the names in /dev. Folders keep their paths, so the job's variables hold."""
+    """Returns the options with which a job's container runs.
+
+    `devices` are the names in /dev. Folders keep their paths, so the job's variables hold.
+    """
     options = ["--interactive", "--network=host", "--ipc=host", "--log-driver=none"]
     options += ["--entrypoint=bash", f"--workdir={work}", *map(_mount, folders)]
     if not runtime.is_podman:  # Docker 29 would allow 1,024, which a DataLoader's workers use up
@@ -95,7 +98,7 @@ def pull_arguments(runtime: Runtime, image: str, config_folder: str) -> list[str
 
 
 def our_user(runtime: Runtime) -> str:
-    """As the container sees it."""
+    """Returns our user and group ids as the container sees them."""
     return "0:0" if runtime.rootless else f"{os.getuid()}:{os.getgid()}"
 
 

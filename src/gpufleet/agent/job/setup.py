@@ -112,7 +112,10 @@ def _words_in(script: str, top: Path, contents: Mapping[str, str]) -> set[str]:
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
-    """Leaves out the time of the last change, which the `chown` that ends a container moves."""
+    """Returns a value that changes when the file does, or None if there is no such file.
+
+    It leaves out the ctime, which the `chown` that ends a container moves.
+    """
     try:
         status = path.lstat()
     except OSError:

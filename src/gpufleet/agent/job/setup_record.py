@@ -1,4 +1,4 @@
-"""What a job's `setup` depended on when it last ran on a node, and whether it must run again."""
+"""Records what a job's `setup` last depended on, and decides whether it must run again."""
 
 from __future__ import annotations
 

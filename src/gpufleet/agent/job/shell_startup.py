@@ -1,4 +1,4 @@
-"""The file that every bash of a job reads first, which lets `conda activate` work.
+"""Writes the file that every bash of a job reads first, which lets `conda activate` work.
 
 A user's shell gets that function from `~/.bashrc`, which scripts do not read.
 """

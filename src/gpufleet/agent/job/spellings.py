@@ -20,7 +20,7 @@ _MEANINGS = {letter: control for control, letter in _CONTROLS.items()} | {"e": "
 
 @lru_cache(maxsize=256)
 def spellings(secret: bytes) -> frozenset[bytes]:
-    """Return the secret as it is, quoted once or twice, and its lines and long tokens alone."""
+    """Returns the secret as it is, quoted once or twice, and its lines and long tokens alone."""
     whole = os.fsdecode(secret.strip())
     once = _quoted(whole)
     lines = [line.strip() for line in whole.splitlines()]
@@ -32,7 +32,7 @@ def spellings(secret: bytes) -> frozenset[bytes]:
 
 
 def _quoted(text: str) -> set[str]:
-    """Return the text and its escaped forms, without the quotes that would stand around them."""
+    """Returns the text and its escaped forms, without the quotes that would stand around them."""
     return {text, *_by_python(text), *_by_shells(text), *_for_the_web(text)}
 
 
@@ -63,7 +63,7 @@ def _by_shells(text: str) -> Iterator[str]:
 
 
 def _traced(word: str, in_ascii: bool) -> str:
-    """Return one word of a command as bash's `set -x` shows it."""
+    """Returns one word of a command as bash's `set -x` shows it."""
     if re.search(r"""[!"$&'()*;<>?[\\\]^`{|}]|^[#~]|[=:]~""", word):
         return "'" + word.replace("'", "'\\''") + "'"
     escaped = _dollar_quoted(word, in_ascii)
@@ -71,7 +71,7 @@ def _traced(word: str, in_ascii: bool) -> str:
 
 
 def _dollar_quoted(text: str, in_ascii: bool) -> str:
-    """Return what bash puts inside $'...', which depends on its locale."""
+    """Returns what bash puts inside $'...', which depends on its locale."""
 
     def escaped(found: re.Match[str]) -> str:
         char = found[0]
@@ -91,7 +91,7 @@ def _for_the_web(text: str) -> Iterator[str]:
 
 
 def _in_base64(secret: bytes) -> Iterator[bytes]:
-    """Yield the characters that the secret alone decides, wherever in a text it starts."""
+    """Yields the characters that the secret alone decides, wherever in a text it starts."""
     for offset in range(3):
         encoded = base64.b64encode(bytes(offset) + secret)
         decided = encoded[(offset * 8 + 5) // 6 : (offset + len(secret)) * 8 // 6]

@@ -82,7 +82,10 @@ def first_to_signal(job: Mapping[int, Process]) -> set[int]:
 
 
 def _helps(process: Process, trainer: Process) -> bool:
-    """A trainer's child is another trainer only if it runs a script in the same interpreter."""
+    """Tells whether a process is a helper of the trainer.
+
+    A trainer's child is another trainer only if it runs a script in the same interpreter.
+    """
     is_worker = process.is_fork or any(map(_POOL_WORKER.search, process.arguments))
     return is_worker or process.program != trainer.program
 
@@ -96,7 +99,10 @@ class Termination:
         before_a_signal: Callable[[bool], None] = lambda spared_so_far: None,
         launching: Collection[int] = (),
     ) -> None:
-        """The shells among `launching` wait for trainers that are not below them in `pids`."""
+        """Sends SIGTERM to the processes that must get it first.
+
+        The shells among `launching` wait for trainers that are not below them in `pids`.
+        """
         self._pids, self._before_a_signal = pids, before_a_signal
         job = _describe(pids())
         first = first_to_signal(job) | {p for p in launching if p in job and job[p].is_shell}

@@ -1,4 +1,4 @@
-"""A job's code on a node."""
+"""Receives a job's code on a node, and keeps its work folder in step with it."""
 
 from __future__ import annotations
 
@@ -67,7 +67,10 @@ def make_builds_out_of_date(job: JobFolder, names: Iterable[str]) -> None:
 
 
 def note_what_setup_made(job: JobFolder, outputs: Sequence[str]) -> None:
-    """The next run skips `setup`, so it needs these even where they count as outputs."""
+    """Records the outputs that exist after `setup`.
+
+    The next run skips `setup`, so it needs these even where they count as outputs.
+    """
     files = output_files(job.work, outputs)
     write_names(job.made_by_setup, [str(path.relative_to(job.work)) for path in files])
 
@@ -89,7 +92,7 @@ def _read_contents(job: JobFolder) -> dict[str, Any]:
 
 
 def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> str:
-    """Returns the member's digest."""
+    """Writes one member of the archive at `path`, and returns its digest."""
     if member.isdir():
         if not path.is_dir() or _links_to_an_input(path):
             remove(path)
@@ -109,5 +112,8 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> s
 
 
 def _links_to_an_input(path: Path) -> bool:
-    """An earlier run's link, through which this run's code must not be written."""
+    """Tells whether the path is a link to an input.
+
+    An earlier run made it, and this run's code must not be written through it.
+    """
     return path.is_symlink() and path.readlink().parent == Path(INPUTS).absolute()
