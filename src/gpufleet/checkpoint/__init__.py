@@ -1,4 +1,4 @@
-"""Checkpoints of folders in a store: sent once, committed in one order, and checked on return."""
+"""Keeps checkpoints of folders in a store: sent once, committed in one order, checked on return."""
 
 from gpufleet.checkpoint.entries import Checkpoint
 from gpufleet.checkpoint.errors import (

@@ -1,4 +1,4 @@
-"""Writing a tree into a new, private folder."""
+"""Writes a tree into a new, private folder."""
 
 import os
 import stat

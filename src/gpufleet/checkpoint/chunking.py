@@ -1,4 +1,4 @@
-"""Cutting files where their content says, so that an insertion moves only nearby cuts."""
+"""Cuts files where their content says, so that an insertion moves only nearby cuts."""
 
 import mmap
 from collections.abc import Callable, Iterator
@@ -34,7 +34,10 @@ class _Batch(NamedTuple):
 
 
 def cut(source: Source, send: Send) -> list[Item]:
-    """The source's items with their chunks. One thread reads while the others hash and send."""
+    """Returns the source's items with their chunks.
+
+    One thread reads while the others hash and send.
+    """
     cutter = _Cutter(source)
 
     def work(batch: _Batch) -> None:
@@ -63,7 +66,10 @@ class _Cutter:
         )
 
     def batches(self) -> Iterator[_Batch]:
-        """Small files share packs. A large one has its own, which can go when it does."""
+        """Yields the chunks in batches, one for each pack.
+
+        Small files share packs. A large one has its own, which can go when it does.
+        """
         shared, used = self._new_batch(), 0
         for path, size in self._source.sizes.items():
             if size > SMALL_FILE_BYTES:

@@ -1,4 +1,4 @@
-"""Making a checkpoint the newest of another store, or of its own."""
+"""Makes a checkpoint the newest of another store, or of its own."""
 
 from collections.abc import Sequence
 

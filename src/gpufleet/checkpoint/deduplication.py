@@ -1,4 +1,4 @@
-"""Which stored chunks a save may point to, instead of sending them again."""
+"""Decides which stored chunks a save may point to, instead of sending them again."""
 
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -17,14 +17,20 @@ _PACKS_READ_BACK = 4
 
 
 def likely_sources(live: Sequence[Part], rank: int) -> list[Part]:
-    """The rank's own last part, then other ranks' recent ones, then its own earlier ones."""
+    """Returns the parts in which to look for a rank's chunks, the likeliest first.
+
+    That is its own last part, then other ranks' recent ones, then its own earlier ones.
+    """
     own = [part for part in live if part.rank == rank][:_PARTS_OF_EACH_SORT]
     others = [part for part in live if part.rank != rank][:_PARTS_OF_EACH_SORT]
     return own[:1] + others + own[1:]
 
 
 def sound_packs(store: Store) -> set[Pack]:
-    """One listing shows which packs are missing or cut short, without asking for each."""
+    """Returns the stored packs that are not set aside, with their sizes.
+
+    One listing shows which packs are missing or cut short, without asking for each.
+    """
     set_aside = set(store.children(layout.SET_ASIDE))
     listed = (Pack(each.key.partition("/")[2], each.size) for each in store.walk(layout.PACKS))
     return {pack for pack in listed if pack.name not in set_aside}
@@ -52,7 +58,10 @@ def borrowable(
 
 
 def mostly_unused(places: Places) -> set[Pack]:
-    """Sending their last few chunks again lets these packs go, so pruning never rewrites one."""
+    """Returns the packs of which these places use only a small share.
+
+    Sending their last few chunks again lets these packs go, so pruning never rewrites one.
+    """
     used: Counter[Pack] = Counter()
     for place in places.values():
         used[place.pack] += place.length
@@ -64,6 +73,9 @@ def mostly_unused(places: Places) -> set[Pack]:
 
 
 def due_for_reading(borrowed: set[Pack], turn: int) -> set[Pack]:
-    """A few, and the next few at the next turn, so that damage is not handed on for ever."""
+    """Returns the few borrowed packs to read back at this turn.
+
+    The next few come at the next turn, so that damage is not handed on for ever.
+    """
     ring, first = sorted(borrowed), turn * _PACKS_READ_BACK
     return {ring[(first + n) % len(ring)] for n in range(min(_PACKS_READ_BACK, len(ring)))}

@@ -1,4 +1,4 @@
-"""Reading chunks back, each checked against its digest."""
+"""Reads chunks back, and checks each against its digest."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ _SPARE_PARTS = 64
 
 
 def download(store: Store, wanted: Places, receive: Receive, live: Sequence[Part]) -> None:
-    """Hand over every chunk once, or raise Damaged.
+    """Hands over every chunk once, or raises Damaged.
 
     A chunk that is bad in its place is looked for among the `live` parts, so a save that sends it
     again also mends the older checkpoints.
@@ -39,7 +39,7 @@ def download(store: Store, wanted: Places, receive: Receive, live: Sequence[Part
 
 
 def are_sound(store: Store, chunks: Places) -> bool:
-    """Whether each is good in its own place. A pack with one that is not is set aside."""
+    """Tells whether each chunk is good in its own place. A pack with a bad one is set aside."""
     return not _read(store, chunks, lambda _: None)
 
 

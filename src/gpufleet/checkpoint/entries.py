@@ -1,4 +1,4 @@
-"""What the log can say, and how it is written down."""
+"""Defines the log's entries, and how they are written down."""
 
 import json
 from typing import Any, NamedTuple, TypeVar
@@ -74,12 +74,12 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 def encode(entry: Entry, nonce: str) -> bytes:
-    """The nonce lets a writer tell its own entry from an equal one."""
+    """Returns an entry's bytes. The nonce lets a writer tell its own entry from an equal one."""
     return seal({"kind": type(entry).__name__.lower(), "nonce": nonce, **to_fields(entry)})
 
 
 def decode(data: bytes) -> Entry | None:
-    """None if it is damaged."""
+    """Returns the entry that the bytes hold, or None if it is damaged."""
     try:
         fields = unseal(data)
         if fields["kind"] not in _KINDS:

@@ -1,4 +1,7 @@
-"""How a save or a restore can fail. A store that gave no answer raises StoreError, never these."""
+"""Defines how a save or a restore can fail.
+
+A store that gave no answer raises StoreError, never these.
+"""
 
 from gpufleet.errors import GpufleetError
 

@@ -1,4 +1,4 @@
-"""What the log adds up to. Everything here is pure."""
+"""Works out what the log adds up to. Everything here is pure."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class History(NamedTuple):
     """How many checkpoints there have been, the pruned ones included."""
 
     def after(self, entry: Entry | None) -> "History":
-        """With one more slot, whose entry is None if it is damaged."""
+        """Returns the history with one more slot, whose entry is None if it is damaged."""
         now = self._replace(slot=self.slot + 1)
         match entry:
             case Takeover(attempt, lineage):
@@ -57,7 +57,10 @@ class History(NamedTuple):
         return now._replace(unreadable={**now.unreadable, now.slot: now.lineage})
 
     def _forgetting_damage(self, before: int) -> "History":
-        """Old entries no longer matter, but for a lineage's only checkpoint or the last fence."""
+        """Returns the history without the old damaged entries that no longer matter.
+
+        One still matters if it may be a lineage's only checkpoint, or the last fence.
+        """
         resumable = {each.lineage for each in self.checkpoints}
         if self.attempts:
             before = min(before, self._last_seen_in_force())
@@ -96,7 +99,10 @@ class History(NamedTuple):
         return found
 
     def round_for(self, step: int, rank: int, repeat: int | None) -> Round:
-        """The round that a rank's save joins. Unnumbered saves of one step pair up in order."""
+        """Returns the round that a rank's save joins.
+
+        Unnumbered saves of one step pair up in order.
+        """
         for each in self.rounds:
             has_room = repeat is not None or all(part.rank != rank for part in each.parts)
             if (each.step, each.repeat) == (step, repeat) and has_room:
@@ -104,12 +110,12 @@ class History(NamedTuple):
         return Round(self.slot + 1, step, repeat, ())
 
     def live_parts(self) -> list[Part]:
-        """Those whose chunks must stay, newest first."""
+        """Returns the parts whose chunks must stay, newest first."""
         holders: tuple[Checkpoint | Round, ...] = (*self.checkpoints, *self.rounds)
         return [part for holder in reversed(holders) for part in holder.parts]
 
     def surplus(self, keep: int, is_sound: Callable[[Checkpoint], bool]) -> tuple[int, ...]:
-        """The checkpoints that have `keep` sound ones after them in their lineage."""
+        """Returns the checkpoints that have `keep` sound ones after them in their lineage."""
         sound: Counter[str] = Counter()
         surplus = []
         for each in reversed(self.checkpoints):
@@ -128,7 +134,7 @@ def summarise(history: History) -> bytes:
 
 
 def from_summary(data: bytes) -> History:
-    """A damaged summary only means that the log is read from its start."""
+    """Returns the history in a summary. If that is damaged, the log is read from its start."""
     try:
         fields = entries.unseal(data)
         return History(

@@ -1,4 +1,4 @@
-"""The keys of a checkpoint store, and the version of what they hold."""
+"""Defines the keys of a checkpoint store, and the version of what they hold."""
 
 import os
 import re
@@ -38,12 +38,15 @@ def new_upload(known_slot: int) -> str:
 
 
 def began_after(upload: str) -> int:
-    """A slot that was taken before the upload began. No entry up to it can need its packs."""
+    """Returns a slot that was taken before the upload began.
+
+    No entry up to it can need its packs.
+    """
     return int(upload[:8], 16)
 
 
 def upload_of(name: str) -> str | None:
-    """The upload that made a pack, a manifest or a marker. None if the name is not ours."""
+    """Returns the upload that made a pack, manifest or marker, or None if the name is not ours."""
     match = _UPLOADED.fullmatch(name)
     return match[1] if match else None
 

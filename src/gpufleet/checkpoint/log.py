@@ -1,4 +1,4 @@
-"""The log: numbered slots, each created at most once, which put every decision in one order."""
+"""Keeps the log: numbered slots, each created at most once, which put all decisions in order."""
 
 import os
 import threading
@@ -24,11 +24,14 @@ class Log:
 
     @property
     def known(self) -> History:
-        """As it was last seen, for no request."""
+        """Returns the history as it was last seen, without a request."""
         return self._known or History()
 
     def read(self) -> History:
-        """Up to date. Once it has been read, that costs one request, and one per new entry."""
+        """Returns the history, up to date.
+
+        After the first time, that costs one request, and one for each new entry.
+        """
         history = self._known or from_summary(self._store.get(layout.SUMMARY) or b"")
         # Asking for the next slot alone would take a deleted entry for the end of the log.
         names = self._store.children_after(layout.LOG, layout.slot_name(history.slot))
@@ -38,7 +41,7 @@ class Log:
         return self._remember(history)
 
     def append(self, decide: Callable[[History], Entry | None]) -> History:
-        """Write what `decide` makes of all earlier entries, asking again if another gets in first.
+        """Writes what `decide` makes of all earlier entries, and asks again if another is first.
 
         The history that is returned ends with that entry.
         """
@@ -58,7 +61,10 @@ class Log:
             self._remember(history.after(entries.decode(winner)))
 
     def _claim(self, slot: int, data: bytes) -> bytes:
-        """What the slot holds afterwards. A reply can be lost, so only that says who won."""
+        """Tries to create the slot, and returns what it holds afterwards.
+
+        A reply can be lost, so only that says who won.
+        """
         key = layout.slot_key(slot)
         for _ in range(_CREATE_TRIES):
             try:

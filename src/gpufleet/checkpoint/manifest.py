@@ -1,4 +1,4 @@
-"""One rank's files, and where their chunks are. Nothing that is read back is trusted."""
+"""Records one rank's files, and where their chunks are. Nothing that is read back is trusted."""
 
 import json
 import os
@@ -64,7 +64,7 @@ def chunks_of(*trees: Sequence[Item] | None) -> Iterator[str]:
 
 
 def encode(manifest: Manifest) -> bytes:
-    """Two lines of JSON. Saving and pruning need only the first."""
+    """Returns the manifest as two lines of JSON. Saving and pruning need only the first."""
     packs: dict[Pack, int] = {}
     chunks = [
         (digest, packs.setdefault(pack, len(packs)), offset, length)
@@ -130,7 +130,10 @@ def _places(line: bytes) -> Places:
 
 
 def _tree(rows: list[Any], digests: list[str]) -> list[Item]:
-    """Every path is new and lies directly in a folder of the tree, so none can lead out of it."""
+    """Returns the items in these rows, or raises ValueError for a path that is not allowed.
+
+    Every path must be new and lie directly in a folder of the tree, so none can lead out of it.
+    """
     kinds, items = {"": FOLDER}, []
     while rows:
         items.append(_item(rows.pop(), digests))  # each row is freed as it is used
@@ -169,7 +172,7 @@ def _line(fields: dict[str, Any]) -> bytes:
 
 
 def _portable(path: str) -> str:
-    """The same bytes give the same text in every locale."""
+    """Returns the path in a form in which the same bytes give the same text in every locale."""
     return path if path.isascii() else os.fsencode(path).decode("utf-8", "surrogateescape")
 
 

@@ -1,4 +1,4 @@
-"""Dropping old checkpoints, and deleting what nothing can need again.
+"""Drops old checkpoints, and deletes what nothing can need again.
 
 Safety rests on the order of the steps, and on no clock.
 docs/internals/checkpoint-format.md has the argument.
@@ -90,7 +90,7 @@ def _store_time(store: Store) -> float:
 
 
 def _packs_of(store: Store, part: Part) -> set[Pack] | None:
-    """None if the manifest is unreadable."""
+    """Returns the packs that a part uses, or None if its manifest is unreadable."""
     try:
         return {place.pack for place in manifest.load_places(store, part).values()}
     except Damaged:
@@ -104,7 +104,7 @@ def _whole_packs(objects: list[_Found]) -> set[Pack]:
 
 
 def _needed(history: History, packs_of: _PacksOf) -> set[str]:
-    """The names of the live manifests and of their packs."""
+    """Returns the names of the live manifests and of their packs."""
     return {
         name
         for part in history.live_parts()
@@ -115,7 +115,10 @@ def _needed(history: History, packs_of: _PacksOf) -> set[str]:
 def _perhaps_needed(
     objects: list[_Found], history: History, packs_of: _PacksOf, log: Log
 ) -> set[str]:
-    """An unreadable manifest may name any pack that is older than its log entry."""
+    """Returns the names of the objects that an unreadable manifest may need.
+
+    It may name any pack that is older than its log entry.
+    """
     slots = {part: each.id for each in history.checkpoints for part in each.parts}
     unreadable = [part for part in history.live_parts() if packs_of(part) is None]
     if not unreadable:

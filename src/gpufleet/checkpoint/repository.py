@@ -1,4 +1,4 @@
-"""The checkpoints in one store."""
+"""Saves, lists, restores and prunes the checkpoints in one store."""
 
 from collections.abc import Container
 from pathlib import Path
@@ -29,7 +29,7 @@ class Repository:
         self._log = Log(self.store)
 
     def take_over(self, attempt: str, lineage: str) -> None:
-        """Fence every earlier attempt. An attempt that has had its turn never gets another."""
+        """Fences every earlier attempt. An attempt that has had its turn never gets another."""
         self._log.append(
             lambda history: None if attempt in history.attempts else Takeover(attempt, lineage)
         )
@@ -45,7 +45,7 @@ class Repository:
         repeat: int | None = None,
         unchanged: Unchanged | None = None,
     ) -> Saved:
-        """Save a folder. With `keep`, the rank that completes the checkpoint then prunes.
+        """Saves a folder. With `keep`, the rank that completes the checkpoint then prunes.
 
         When ranks save one step more than once, their saves pair up in order. If a rank may skip
         or retry one, have all pass `repeat`: how often the job has committed this step before.
@@ -84,7 +84,7 @@ class Repository:
         rank: int | None = None,
         discard: bool = False,
     ) -> Restored:
-        """The newest checkpoint that is sound, of any step or of the one that is named."""
+        """Restores the newest checkpoint that is sound, of any step or of the one that is named."""
         target = self._target(folder)
         failed: dict[int, Damage] = {}
         while True:
@@ -131,7 +131,7 @@ class Repository:
     def restore_outputs(
         self, checkpoint_id: int, folder: Path | str, *, rank: int, discard: bool = False
     ) -> bool:
-        """False, with the folder untouched, if the rank saved no outputs."""
+        """Restores a rank's outputs. Returns False, with the folder untouched, if it saved none."""
         history, checkpoint = self._find(checkpoint_id)
         if not 0 <= rank < checkpoint.nodes:
             return False
@@ -142,17 +142,17 @@ class Repository:
         return bool(outputs)
 
     def copy_to(self, target: "Repository", checkpoint_id: int, *, attempt: str) -> Checkpoint:
-        """Make a checkpoint the newest in `target`, which may be this same store."""
+        """Makes a checkpoint the newest in `target`, which may be this same store."""
         history, checkpoint = self._find(checkpoint_id)
         live = history.live_parts()
         return copying.copy(checkpoint, self.store, live, target.store, target._log, attempt)
 
     def verify(self) -> verifying.Report:
-        """Read every chunk that a checkpoint needs, and set the corrupt ones aside."""
+        """Reads every chunk that a checkpoint needs, and sets the corrupt ones aside."""
         return verifying.verify(self.store, self._log)
 
     def prune(self, keep: int) -> pruning.Pruned:
-        """Keep each lineage's newest `keep` sound checkpoints, and delete what nothing needs."""
+        """Keeps each lineage's newest `keep` sound checkpoints, and deletes what nothing needs."""
         _check_keep(keep)
         return pruning.prune(self.store, self._log, keep)
 

@@ -1,4 +1,4 @@
-"""Getting a checkpoint's files back."""
+"""Gets a checkpoint's files back."""
 
 import errno
 from collections.abc import Sequence

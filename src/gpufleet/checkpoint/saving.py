@@ -1,4 +1,4 @@
-"""Saving one rank's folder, and completing the checkpoint if it is the last."""
+"""Saves one rank's folder, and completes the checkpoint if that rank is the last."""
 
 import time
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The folder that is being saved: what it holds, and whether it has held still."""
+"""Reads the folder that is being saved, and checks that it has not changed meanwhile."""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""Putting a finished tree in a folder's place, without losing what else was there."""
+"""Puts a finished tree in a folder's place, without losing what else was there."""
 
 import fcntl
 import os
@@ -27,7 +27,10 @@ class Target:
 
     @contextmanager
     def staging(self, *, private: bool) -> Iterator[Path]:
-        """An empty folder on the same file system. Its lock tells it from a killed restore's."""
+        """Yields an empty folder on the same file system, and removes it afterwards.
+
+        Its lock tells it from a killed restore's.
+        """
         make_folders(self._beside)
         for left in self._beside.glob(f"{self._tag}*"):
             with suppress(OSError), _locked(left):
@@ -43,7 +46,10 @@ class Target:
     def replace_with(
         self, staging: Path, paths: Container[str] | None, mode: int | None
     ) -> Path | None:
-        """Old files at `paths` go, or all if it is None. Returns the folder that keeps the rest."""
+        """Puts `staging` in the folder's place, and returns the folder of the old files kept.
+
+        Old files at `paths` are deleted, or all of them if it is None.
+        """
         old = self._aside()
         if self._in_place:
             self._move_children(staging, old)
@@ -59,7 +65,7 @@ class Target:
         return old if old.exists() else None
 
     def _swap(self, staging: Path, aside: Path) -> Path:
-        """Returns where the old folder is now."""
+        """Swaps `staging` with the folder, and returns where the old folder is now."""
         # First it loses its temporary name, or a crash would leave the old files under that.
         staging.rename(aside)
         try:
@@ -93,12 +99,15 @@ class Target:
 
 
 def _no_wider(mode: int, than: int | None) -> int:
-    """Files that were private stay so, and a folder that was closed is not opened."""
+    """Returns `mode` without the rights of group and others that `than` lacks.
+
+    Files that were private stay so, and a folder that was closed is not opened.
+    """
     return mode if than is None else mode & (than | ~0o077)
 
 
 def _must_stay(folder: Path) -> bool:
-    """It cannot be renamed, or the caller's shell would be left in the old one."""
+    """Tells whether the folder cannot be renamed, or the caller's shell would be left in it."""
     with suppress(FileNotFoundError):
         if Path.cwd().is_relative_to(folder):
             return True
@@ -106,7 +115,10 @@ def _must_stay(folder: Path) -> bool:
 
 
 def _is_mount(folder: Path) -> bool:
-    """Only the kernel's table shows a bind mount within one file system."""
+    """Tells whether the folder is a mount point.
+
+    Only the kernel's table shows a bind mount within one file system.
+    """
     escaped = os.fsencode(folder)
     for character in b"\\ \t\n":
         escaped = escaped.replace(bytes([character]), b"\\%03o" % character)
@@ -120,7 +132,7 @@ def _is_fixture(child: Path) -> bool:
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """All of them, or none."""
+    """Makes all of the moves, or none."""
     with ExitStack() as undo:
         for source, destination in moves:
             _move(source, destination)
@@ -129,7 +141,10 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 
 
 def _move(source: Path, destination: Path) -> None:
-    """Moving a folder rewrites its `..`, which takes the right to write in it."""
+    """Moves a path, even a read-only folder.
+
+    Moving a folder rewrites its `..`, which takes the right to write in it.
+    """
     mode = source.lstat().st_mode
     read_only = source.is_dir() and not source.is_symlink() and not mode & 0o200
     if read_only:
@@ -155,7 +170,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _remove(root: Path, only: Container[str] | None = None) -> None:
-    """As much as it can, following no link and entering no mount."""
+    """Removes as much as it can, following no link and entering no mount."""
     folders = [""]
     for folder in folders:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Putting the ranks' folders together."""
+"""Puts the ranks' folders together."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Getting chunks, then manifests, then one log entry into a store, whatever a pruner does."""
+"""Gets chunks, then manifests, then one log entry into a store, whatever a pruner does."""
 
 import itertools
 import threading
@@ -42,7 +42,7 @@ class Upload:
         store.put(self._marker, b"")
 
     def start_over(self, may_borrow: bool) -> None:
-        """What it has sent itself stays good."""
+        """Forgets what the upload has borrowed. What it has sent itself stays good."""
         self._borrowable, self._borrowed, self._sources = {}, set(), set()
         self._sound = deduplication.sound_packs(self._store) if may_borrow else set()
 
@@ -55,7 +55,7 @@ class Upload:
         return digest in self._own or digest in self._borrowable
 
     def send(self, chunks: dict[str, memoryview], joined: memoryview | None = None) -> None:
-        """Store those that are missing, as one pack. `joined` may spare a copy."""
+        """Stores the chunks that are missing, as one pack. `joined` may spare a copy."""
         with self._lock:
             missing = {digest: data for digest, data in chunks.items() if not self.has(digest)}
             if not missing:
@@ -69,7 +69,10 @@ class Upload:
         self._put(f"{layout.PACKS}/{pack.name}", whole)
 
     def describe(self, rank: int, trees: Manifest) -> tuple[Part, Manifest]:
-        """Store `trees` with its places. Every chunk of it must have been sent or be borrowable."""
+        """Stores `trees` with its places.
+
+        Every chunk of it must have been sent or be borrowable.
+        """
         places = {
             digest: self._own.get(digest) or self._borrowable[digest]
             for digest in manifest.chunks_of(trees.items, trees.outputs)
@@ -85,7 +88,7 @@ class Upload:
         return Part(rank, name, manifest.digest_of(data)), described
 
     def is_intact(self, history: History) -> bool:
-        """Whether no pruner that has seen `history`, or less, may delete what this relies on."""
+        """Tells whether what this relies on is safe from pruners that saw `history`, or less."""
         if self.id in history.abandoned:
             return False
         live = history.live_parts()
@@ -118,7 +121,10 @@ class Upload:
 
 
 def publish(store: Store, log: Log, fill: Callable[[Upload], Decide]) -> tuple[History, int]:
-    """Upload with `fill`, and append the entry that it decides on. Also gives the bytes sent."""
+    """Uploads with `fill`, and appends the entry that it decides on.
+
+    It returns the history and the bytes sent.
+    """
     upload, sent_before = Upload(store, log.known), 0
     for tries_left in reversed(range(_TRIES)):
         try:

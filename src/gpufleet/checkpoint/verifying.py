@@ -1,4 +1,4 @@
-"""Reading everything that the checkpoints need, to find damage before a restore does."""
+"""Reads everything that the checkpoints need, to find damage before a restore does."""
 
 from typing import NamedTuple
 
