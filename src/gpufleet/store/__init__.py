@@ -1,4 +1,4 @@
-"""Bytes under keys, in a folder or a bucket, with create-if-absent."""
+"""Stores bytes under keys, in a folder or a bucket, with create-if-absent."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ __all__ = [
 
 
 def open_store(url: str) -> Store:
-    """The store at a path, or at a `file://`, `s3://` or `gs://` URL."""
+    """Opens the store at a path, or at a `file://`, `s3://` or `gs://` URL."""
     scheme, separator, rest = url.partition("://")
     if not separator or scheme == "file":
         return FolderStore(Path(rest or url).expanduser())

@@ -1,4 +1,4 @@
-"""AWS credentials and settings where there is no botocore, as on a node.
+"""Finds AWS credentials and settings where there is no botocore, as on a node.
 
 `aws_session` answers the same questions on the operator's machine.
 """
@@ -35,7 +35,10 @@ class S3Settings:
 
 
 def keys() -> Keys | None:
-    """None where the machine has a role, whose keys obstore fetches and renews."""
+    """Returns the keys in the variables or the profile, or else None if the machine has a role.
+
+    obstore fetches and renews a role's keys.
+    """
     found = _keys_in({name.lower(): value for name, value in os.environ.items()})
     found = found or _keys_in(_profile())
     has_role = any(all(map(os.environ.get, names)) for names in _ROLE_VARIABLES)
@@ -58,7 +61,10 @@ def credentials_file() -> Path:
 
 
 def has_metadata_service() -> bool:
-    """Makes no request: off EC2, the service's address may be anyone's."""
+    """Tells whether this machine has EC2's metadata service.
+
+    It makes no request: off EC2, the service's address may be anyone's.
+    """
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
         return False
     for path, start in (

@@ -1,4 +1,4 @@
-"""The operator's AWS login, for stores and for the cloud adapter alike."""
+"""Holds the operator's AWS login, for stores and for the cloud adapter alike."""
 
 import os
 import random
@@ -28,7 +28,7 @@ _lock = threading.Lock()  # clients are safe to share between threads, but sessi
 
 
 def roaming_client(service: str) -> Any:
-    """One client for all regions: each call names its own with an extra `Region` argument.
+    """Returns one client for all regions: each call names its own in an extra `Region` argument.
 
     A client for each of thirty regions would cost most of a second.
     """
@@ -49,7 +49,7 @@ def account_key() -> str:
 
 
 def keys() -> Keys:
-    """Renewed when they are about to expire."""
+    """Returns the login's keys, which are renewed when they are about to expire."""
     try:
         with _lock:
             credentials = _current().core.get_credentials()
@@ -74,7 +74,7 @@ def s3_settings() -> S3Settings:
 
 
 def home_region() -> str:
-    """Where to send a question that is about no region in particular."""
+    """Returns the region for a request that is about no region in particular."""
     with _lock:
         return _current().home_region
 
@@ -108,7 +108,9 @@ def _send_to_region(builtins: dict[str, Any], context: dict[str, Any], **_: Any)
 
 
 def _pause_if_throttled(response: Any, attempts: int, **_: Any) -> float | None:
-    """Wait out EC2's rate limits after botocore's own tries, which are all that other errors get.
+    """Returns the pause before a request that EC2 has throttled is sent again, or None.
+
+    This outlasts botocore's own tries, which are all that other errors get.
 
     The same request is sent again, with its token, so a launch is never made twice.
     """
@@ -119,8 +121,11 @@ def _pause_if_throttled(response: Any, attempts: int, **_: Any) -> float | None:
 
 
 def _read_certificates_once(made: Any) -> None:
-    """For each new connection, botocore reads the whole CA bundle again into the one TLS context
-    that they share. At 40 ms a time, that would be most of the wait for thirty regions."""
+    """Makes a client read the CA bundle only once.
+
+    For each new connection, botocore reads the whole CA bundle again into the one TLS context that
+    they share. At 40 ms a time, that would be most of the wait for thirty regions.
+    """
     try:
         context = made._endpoint.http_session._manager.connection_pool_kw["ssl_context"]
         read, reading = cache(context.load_verify_locations), threading.Lock()

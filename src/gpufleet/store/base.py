@@ -1,4 +1,4 @@
-"""What every store promises."""
+"""Defines what every store promises."""
 
 import io
 from abc import ABC, abstractmethod
@@ -36,41 +36,41 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, key: str) -> IO[bytes]:
-        """The value as a stream, for the caller to close. Raises NotFound."""
+        """Returns the value as a stream, for the caller to close, or raises NotFound."""
 
     @abstractmethod
     def write(self, key: str, source: IO[bytes]) -> None:
-        """Create or replace a value of any size."""
+        """Creates or replaces a value of any size."""
 
     @abstractmethod
     def create(self, key: str, data: bytes) -> None:
-        """Of any number of racing callers, exactly one is spared AlreadyExists."""
+        """Creates a value, or raises AlreadyExists. Of any racing callers, exactly one succeeds."""
 
     @abstractmethod
     def children(self, prefix: str) -> list[str]:
-        """The sorted names one level below `prefix`."""
+        """Returns the sorted names one level below `prefix`."""
 
     @abstractmethod
     def walk(self, prefix: str) -> Iterator[Stored]:
-        """Every value below `prefix`, at any depth and in any order."""
+        """Yields every value below `prefix`, at any depth and in any order."""
 
     @abstractmethod
     def delete(self, key: str) -> None:
-        """Deleting a key that is absent is no error."""
+        """Deletes a key. It is no error if the key is absent."""
 
     def children_after(self, prefix: str, name: str) -> list[str]:
-        """The children that sort after `name`. A bucket does not list the earlier ones."""
+        """Returns the children that sort after `name`. A bucket does not list the earlier ones."""
         return [child for child in self.children(prefix) if child > name]
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        """Create or replace a value that fits in memory."""
+        """Creates or replaces a value that fits in memory."""
         self.write(key, io.BytesIO(data))
 
     def prove(self) -> None:  # noqa: B027
-        """Raise UnsafeStore unless `create` can keep its promise here. It may write."""
+        """Raises UnsafeStore unless `create` can keep its promise here. It may write."""
 
     def discard_unfinished(self, prefix: str, before: float) -> None:  # noqa: B027
-        """Free what writers that were killed before that time left directly below `prefix`."""
+        """Frees what writers that were killed before that time left directly below `prefix`."""
 
     def read(self, key: str) -> bytes:
         with self.open(key) as source:
@@ -83,7 +83,7 @@ class Store(ABC):
             return None
 
     def set_once(self, key: str, data: bytes) -> bytes:
-        """The key's value: the one that it already had, or else `data`."""
+        """Stores `data` unless the key has a value, and returns the value that it then has."""
         try:
             self.create(key, data)
         except AlreadyExists:

@@ -1,4 +1,4 @@
-"""What S3 and GCS have in common, on obstore.
+"""Implements what S3 and GCS have in common, on obstore.
 
 Credentials are fetched before a call, never from inside it. A callback that waited there would let
 gevent start a second call on the same thread, which obstore's runtime does not survive.
@@ -68,11 +68,11 @@ class BucketStore(Store):
 
     @abstractmethod
     def _login(self) -> Any:
-        """Credentials that are good now. Quick, unless they need renewing."""
+        """Returns credentials that are good now. It is quick, unless they need renewing."""
 
     @abstractmethod
     def _connect(self, login: Any, client_options: Any, retry_config: Any) -> Any:
-        """obstore's store for the whole bucket."""
+        """Returns obstore's store for the whole bucket."""
 
     def read(self, key: str) -> bytes:
         with self._translated(key):
@@ -88,7 +88,10 @@ class BucketStore(Store):
         return spool
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        """In one request where the cloud allows it: the parts of a killed upload bill for ever."""
+        """Stores a value, in one request where the cloud allows it.
+
+        The parts of a killed upload bill for ever.
+        """
         with self._translated(key):
             in_parts = len(data) > self.largest_put
             self._client(len(data)).put(
@@ -123,8 +126,11 @@ class BucketStore(Store):
         self._create(key, data)
 
     def _create(self, key: str, data: bytes) -> None:
-        """A refusal alone proves nothing. It may answer the repeat of a request that had worked,
-        or stem from a racing write that then failed. So each write is signed, and we look."""
+        """Creates the key with a conditional write, or raises AlreadyExists.
+
+        A refusal alone proves nothing. It may answer the repeat of a request that had worked, or
+        stem from a racing write that then failed. So each write is signed, and we look.
+        """
         name, signed = self._name(key), {_WRITER: os.urandom(16).hex()}
         refusals = (AlreadyExistsError, GenericError)
 
@@ -212,14 +218,20 @@ class BucketStore(Store):
 
 
 def _seconds_for_reply(upload_size: int) -> int:
-    """The clock runs while the request is being sent, perhaps beside many others."""
+    """Returns how long to wait for the reply to an upload of this size.
+
+    The clock runs while the request is being sent, perhaps beside many others.
+    """
     if upload_size <= 256 << 10:
         return 30
     return 300 if upload_size <= 32 << 20 else 6 * 3600
 
 
 def _explained(error: str) -> tuple[str, str]:
-    """The cloud's code, and a line for the user. The rest of S3's reply can echo a secret token."""
+    """Returns the cloud's error code, and a line for the user.
+
+    The rest of S3's reply can echo a secret token.
+    """
     if code := re.search(r"<Code>(\w+)</Code>", error):
         message = re.search(r"<Message>([^<]*)", error)
         details = re.search(r"<Details>([^<]*)", error) or message  # where GCS names a permission

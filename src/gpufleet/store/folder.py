@@ -1,4 +1,4 @@
-"""A store in a folder."""
+"""Implements a store in a folder."""
 
 import errno
 import os
@@ -84,7 +84,10 @@ class FolderStore(Store):
 
 
 def _statuses(folder: Path) -> list[tuple[str, os.stat_result]]:
-    """A folder that is absent or is a value has none, and what is deleted meanwhile is left out."""
+    """Returns the name and status of each child of a folder.
+
+    A folder that is absent or is a value has none, and what is deleted meanwhile is left out.
+    """
     found = []
     if not folder.is_file():
         with suppress(FileNotFoundError), os.scandir(folder) as children:

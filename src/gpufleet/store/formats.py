@@ -20,7 +20,10 @@ def check_format(
 def open_record(
     key: str, data: bytes, newest: int, parse: Callable[[dict[str, Any]], _Record]
 ) -> _Record:
-    """`parse` gets every field but `format`. A record without that field is of format 1."""
+    """Checks a JSON record's format, and returns what `parse` makes of it.
+
+    `parse` gets every field but `format`. A record without that field is of format 1.
+    """
     try:
         fields = {**json.loads(data)}
         check_format(key, fields.pop("format", 1), newest)

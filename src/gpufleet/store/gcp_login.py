@@ -1,4 +1,4 @@
-"""Google credentials, from the places that Pulumi's provider reads.
+"""Finds Google credentials in the places that Pulumi's provider reads.
 
 The libraries' own searches would ask the metadata server from anywhere, so none is left to them.
 """
@@ -33,12 +33,12 @@ _machine_tokens: dict[str, tuple[str, float]] = {}
 
 
 def exist() -> bool:
-    """Makes no request."""
+    """Tells whether there are any credentials, without a request."""
     return bool(os.environ.get(_TOKEN) or key() or _metadata_host())
 
 
 def for_storage(*, emulated: bool) -> dict[str, str]:
-    """obstore's settings: a token that is good now, or else a key with which it gets its own."""
+    """Returns obstore's settings: a token that is good now, or a key with which it gets its own."""
     if emulated and not (os.environ.get(_TOKEN) or os.environ.get(_METADATA_HOST)):
         return {"bearer_token": "anonymous"}
     if find_spec("google") and find_spec("google.auth") and (os.environ.get(_TOKEN) or key()):
@@ -55,7 +55,7 @@ def for_storage(*, emulated: bool) -> dict[str, str]:
 
 
 def load() -> Any:
-    """google-auth's credentials."""
+    """Returns google-auth's credentials."""
     from google.auth import impersonated_credentials
 
     credentials = _own()
@@ -69,7 +69,7 @@ def load() -> Any:
 
 
 def key() -> str | None:
-    """A key's JSON text, or the path of its file."""
+    """Returns a key's JSON text or the path of its file, or None if there is no key."""
     login = gcloud_folder() / "application_default_credentials.json"
     named = next(filter(None, map(os.environ.get, _KEYS)), None)
     return named or (str(login) if login.is_file() else None)

@@ -1,4 +1,4 @@
-"""A store in a Google Cloud Storage bucket."""
+"""Implements a store in a Google Cloud Storage bucket."""
 
 import os
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""A copy on disk of one object or a whole prefix of a bucket."""
+"""Keeps a copy on disk of one object or a whole prefix of a bucket."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _Piece(NamedTuple):
 
 
 def objects_at(url: str) -> Iterator[Stored]:
-    """Raises NotFound if there are none."""
+    """Yields the object at the URL or those below it, and raises NotFound if there are none."""
     bucket, key = _open(url)
     found = False
     for stored in bucket.walk(key) if key else bucket.walk_all():
@@ -85,7 +85,10 @@ def _open(url: str) -> tuple[BucketStore, str]:
 
 
 def _by_path(objects: Sequence[Stored], prefix: str, target: Path) -> dict[Path, Stored]:
-    """Consoles mark a folder with an empty object of its name."""
+    """Returns the objects by their paths on disk, without those that only mark a folder.
+
+    Consoles mark a folder with an empty object of its name.
+    """
     paths = {target / PurePosixPath(stored.key).relative_to(prefix): stored for stored in objects}
     folders = {folder for path in paths for folder in path.parents}
     if clashes := [stored.key for path, stored in paths.items() if path in folders and stored.size]:

@@ -25,7 +25,7 @@ class UnsafeStore(BadInput):
 def refuses_to_overwrite(
     create: Callable[[str, bytes], None], delete: Callable[[str], None]
 ) -> bool:
-    """Create one key twice, and return whether the second try was refused."""
+    """Creates one key twice, and tells whether the second try was refused."""
     key = f".gpufleet-proof-{os.urandom(8).hex()}"
     create(key, b"1")
     try:
@@ -40,7 +40,7 @@ def refuses_to_overwrite(
 
 @contextmanager
 def only_ending() -> Iterator[None]:
-    """Let this process write to a store that fails the proof, so that what bills can be ended."""
+    """Lets this process write to a store that fails the proof, so that what bills can be ended."""
     _only_ending.set()
     try:
         yield

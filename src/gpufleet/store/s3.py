@@ -1,4 +1,4 @@
-"""A store in an S3 bucket."""
+"""Implements a store in an S3 bucket."""
 
 import os
 from dataclasses import asdict
@@ -74,7 +74,10 @@ def _amazon(region: str) -> str:
 
 @cache
 def _region_of(bucket: str, endpoint: str, home: str | None) -> str:
-    """S3 tells anyone where a bucket is, in a header that comes even with a refusal."""
+    """Returns the bucket's region.
+
+    S3 tells anyone where a bucket is, in a header that comes even with a refusal.
+    """
     if endpoint and home:
         return home
     from urllib import error, request
