@@ -1,4 +1,4 @@
-"""Tasks, jobs and runs: lasting shells on a fleet, driven from Python.
+"""Provides tasks, jobs and runs: lasting shells on a fleet, driven from Python.
 
 See docs/reference/python-api.md.
 """

@@ -1,4 +1,4 @@
-"""How a task's bash takes commands from its shell server, and reports on them."""
+"""Defines how a task's bash takes commands from its shell server, and reports on them."""
 
 from gpufleet.agent.job.library_path import DROP_CUDA_TOOLKIT
 
@@ -46,5 +46,8 @@ _gf_end
 
 
 def bashrc(*, login: bool) -> str:
-    """GPU images set their CUDA paths in the profile. A local shell has the script's variables."""
+    """Returns the start-up file of a task's bash, which with `login` reads the profile.
+
+    GPU images set their CUDA paths in the profile. A local shell has the script's variables.
+    """
     return f"{_PROFILE}{DROP_CUDA_TOOLKIT}\n" * login + _PROTOCOL

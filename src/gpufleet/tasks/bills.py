@@ -1,4 +1,4 @@
-"""What a script is told about money."""
+"""Words what a script is told about money."""
 
 from gpufleet.clouds import rented
 from gpufleet.fleet.launch_options import Proposal

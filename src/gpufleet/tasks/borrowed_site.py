@@ -1,4 +1,4 @@
-"""A stack that the user has brought up. It is never resized or destroyed from here."""
+"""Runs tasks on a stack that the user has brought up, and never resizes or destroys it."""
 
 from collections.abc import Sequence
 

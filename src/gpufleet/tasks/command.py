@@ -1,4 +1,4 @@
-"""A command in a task's shell, and what came of it."""
+"""Follows a command in a task's shell, and holds its result."""
 
 import os
 import threading
@@ -27,7 +27,10 @@ class Output:
         weakref.finalize(self, self._kept.close)
 
     def add(self, offset: int, data: bytes) -> None:
-        """Two threads that wait for one command both fetch its output."""
+        """Appends the part of `data` that is new, given that it starts at `offset`.
+
+        Two threads that wait for one command both fetch its output.
+        """
         with self._lock:
             data = data[self.size - offset :]
             self._target.write(data)
@@ -49,7 +52,10 @@ class Result:
 
     @property
     def stdout(self) -> str:
-        """Read into memory only now. Empty if it went to a file of the caller's."""
+        """Returns stdout, read into memory only now.
+
+        It is empty if it went to the caller's file.
+        """
         return self._outputs[0].text()
 
     @property
@@ -96,13 +102,16 @@ class Command:
         self._result: Result | None = None
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> Result:
-        """After `timeout` seconds it raises CommandTimeout, and the command goes on."""
+        """Waits for the command, and returns its result.
+
+        After `timeout` seconds it raises CommandTimeout, and the command goes on.
+        """
         if (result := self._result or self._follow("follow", timeout)) is None:
             raise CommandTimeout(f"{self._title} still runs after {timeout:g} s")
         return result.check() if check else result
 
     def poll(self) -> int | None:
-        """Its exit code, or None while it runs. Either way, its new output is fetched."""
+        """Fetches the command's new output, and returns its exit code, or None while it runs."""
         result = self._result or self._follow("follow", 0)
         return result.exit_code if result else None
 

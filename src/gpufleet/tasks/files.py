@@ -1,4 +1,4 @@
-"""The files of a task's node. None of this needs its shell to be free."""
+"""Reads, writes and copies the files of a task's node. None of this needs its shell to be free."""
 
 import glob
 import posixpath
@@ -38,8 +38,10 @@ class Files:
         return posixpath.join(self.folder, path)
 
     def upload(self, source: LocalPath, target: str = "", *, overwrite: bool = True) -> None:
-        """A file or a folder becomes `target`. It goes inside if that is empty or ends in `/`, as
-        what a glob matches always does. Only what differs is sent."""
+        """Copies a file or a folder to the node as `target`, and sends only what differs.
+
+        It goes inside if `target` is empty or ends in `/`, as what a glob matches always does.
+        """
         given, target = Path(source).expanduser(), fspath(target)
         if given.exists():
             sources, inside = [given], not target or target.endswith("/")
@@ -54,7 +56,7 @@ class Files:
             self._node.patiently(partial(_send, path, there, overwrite))
 
     def download(self, source: str, target: LocalPath = "") -> Path:
-        """As `upload`, the other way and with no globs. Returns where it landed."""
+        """Copies from the node as `upload` does to it, with no globs. Returns where it landed."""
         there, here = posixpath.normpath(self.path(source)), Path(target).expanduser()
         if not fspath(target) or fspath(target).endswith("/"):
             here /= posixpath.basename(there)
@@ -83,7 +85,7 @@ class Files:
         return self._test("-d", path)
 
     def wait_for_file(self, path: str, timeout: float | None = None, every: float = 0.1) -> bool:
-        """False if it is still not there after `timeout` seconds."""
+        """Waits for a file, and returns False if it is still not there after `timeout` seconds."""
         began = time.monotonic()
         while not self.exists(path):
             if timeout is not None and time.monotonic() - began >= timeout:

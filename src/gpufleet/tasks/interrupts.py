@@ -1,4 +1,4 @@
-"""Ctrl-C and `kill` as ways out that leave nothing behind."""
+"""Makes Ctrl-C and `kill` end a script so that it leaves nothing behind."""
 
 import os
 import signal
@@ -15,7 +15,10 @@ _Result = TypeVar("_Result")
 
 @contextmanager
 def unwinding_when_killed() -> Iterator[None]:
-    """By default these signals skip every `with` block. A script's own handlers are left alone."""
+    """Makes SIGTERM and SIGHUP raise SystemExit within the block.
+
+    By default they skip every `with` block. A script's own handlers are left alone.
+    """
     script = os.getpid()
 
     def leave(number: int, frame: object) -> None:
@@ -40,7 +43,10 @@ def unwinding_when_killed() -> Iterator[None]:
 
 
 def cancellably(action: Callable[[], _Result], cancel: threading.Event) -> _Result:
-    """Ctrl-C sets `cancel`, and is passed on once the action has ended. Pulumi would outlive it."""
+    """Runs an action that Ctrl-C cancels by setting `cancel`.
+
+    The Ctrl-C is passed on only once the action has ended, or Pulumi would outlive the script.
+    """
     outcome = in_background(action)
     try:
         outcome.exception()

@@ -1,4 +1,4 @@
-"""Tasks that do the same things at the same time."""
+"""Groups tasks that do the same things at the same time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -72,7 +72,10 @@ class Job:
 def open_tasks(
     site: Site, names: Sequence[str], logdir: Logdir, *, restart: bool, folder: str = "."
 ) -> list[Task]:
-    """A node and a shell for each name. Their variables are those that a job file's `run` gets."""
+    """Opens a task for each name, with a node and a shell of its own.
+
+    Their variables are those that a job file's `run` gets.
+    """
     for name in names:
         check_name(name)
     node_handles = [NodeHandle(site, rank) for rank in site.ranks_for(names)]

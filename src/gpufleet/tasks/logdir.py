@@ -1,4 +1,4 @@
-"""A run's log folder, which is claimed when it is first asked for."""
+"""Claims a run's log folder when it is first asked for."""
 
 import posixpath
 import shlex

@@ -1,4 +1,4 @@
-"""A task's place: one rank of a fleet, whichever address that has just now."""
+"""Reaches a task's node: one rank of a fleet, whichever address that has just now."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,13 +33,19 @@ class NodeHandle:
         return self.site.access.connection(self.node)
 
     def patiently(self, action: Callable[[Connection], _Result]) -> _Result:
-        """For what may safely be repeated. It outlasts a dropped connection, but no lost node."""
+        """Runs an action that may safely be repeated, and returns its result.
+
+        It outlasts a dropped connection, but not a lost node.
+        """
         return patiently(
             lambda: action(self.connection()), PATIENCE_SECONDS, self.give_up_if_hopeless
         )
 
     def output_of(self, command: str, stdin: bytes = b"") -> bytes:
-        """Outside the task's shell, so that it works while that is busy. It may run twice."""
+        """Runs a command, perhaps twice, and returns its stdout.
+
+        It runs outside the task's shell, so that it works while that is busy.
+        """
         done = self.patiently(lambda connection: connection.run(command, stdin))
         if done.exit_code:
             said = last_line(done.stderr) or f"exit {done.exit_code}"

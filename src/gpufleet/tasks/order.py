@@ -1,4 +1,4 @@
-"""The fleet that a script asks for."""
+"""Describes the fleet that a script asks for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class Order:
     zone: str | None = None
 
     def completed(self) -> "Order":
-        """With the GPUs and the size that its machine has, where the fleet names none."""
+        """Returns the order with its machine's GPUs and size, where the fleet names none."""
         if self.machine is None:
             return self
         every = load_catalog(self.fleet.clouds, self.catalog).offers()
@@ -41,7 +41,10 @@ class Order:
         return replace(self, fleet=self.fleet.model_copy(update=implied))
 
     def narrowed(self, survey: Survey) -> Survey:
-        """To its machine. GCP lists GPUs in rows that name none."""
+        """Returns the survey with only this machine's rows, and those that name no machine.
+
+        GCP lists GPUs in such rows.
+        """
         clouds = {
             cloud: replace(prices, rows=[r for r in prices.rows if r.machine in (self.machine, "")])
             for cloud, prices in survey.catalog.clouds.items()
@@ -50,7 +53,10 @@ class Order:
 
 
 def fleet_from(given: Fleet | Mapping[str, Any] | None) -> Fleet:
-    """On demand unless it says otherwise, since nothing recovers a task that is preempted."""
+    """Returns the fleet that a script gives, with the defaults for tasks.
+
+    It is on demand unless it says otherwise, since nothing recovers a task that is preempted.
+    """
     try:
         fleet = given if isinstance(given, Fleet) else Fleet.model_validate(dict(given or {}))
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""A fleet that scripts build, find again by its name, and grow as they add tasks."""
+"""Manages a fleet that scripts build, find again by its name, and grow as they add tasks."""
 
 import fcntl
 from collections.abc import Sequence
@@ -41,7 +41,10 @@ from gpufleet.tasks.site import Site, tell_of_money
 
 class OwnSite(Site):
     def __init__(self, name: str, order: Order, *, keep: bool, as_found: bool = False) -> None:
-        """With `as_found`, the order's fleet is used only if there is none of that name."""
+        """Prepares to use the fleet of this name.
+
+        With `as_found`, the order's fleet is used only if there is none of that name.
+        """
         check_stack_name(name)
         super().__init__(Stack(current_backend(), JOBS_PROJECT, name))
         self._order, self._keep = order.completed(), keep
@@ -77,7 +80,7 @@ class OwnSite(Site):
             return ranks
 
     def finish(self, *, keep: bool) -> None:
-        """Of the scripts that use it, the last to finish ends it."""
+        """Leaves the fleet, and ends it if this script is its last user and it is not kept."""
         with self._lock, self._scripts.turn:
             is_last, roster = self._scripts.leave(), Roster.read(self.stack)
             if keep or self._keep or not is_last or roster is None or roster.kept:
@@ -127,14 +130,20 @@ class OwnSite(Site):
         return self._settle(fleet)
 
     def _fleet(self) -> Fleet:
-        """One that is not to be kept ends itself, should its script be killed."""
+        """Returns the fleet to build.
+
+        One that is not to be kept ends itself, should its script be killed.
+        """
         fleet = self._order.fleet
         abandons = not self._keep and any(cloud in rented() for cloud in fleet.clouds)
         idle_timeout = fleet.idle_timeout or (ABANDONED_SECONDS if abandons else None)
         return fleet.model_copy(update={"nodes": self._nodes, "idle_timeout": idle_timeout})
 
     def _update(self, *, only_adding: bool = False) -> Inventory:
-        """Adding nodes can harm no others, so it is spared the preview."""
+        """Brings the fleet to its size, and returns its inventory.
+
+        Adding nodes can harm no others, so `only_adding` skips the preview.
+        """
         order, fleet, name = self._order, self._fleet(), self.stack.name
         project, live = write_job_project(name, fleet), _placement(self.stack.state())
         if live and live.hosts and len(live.hosts) < fleet.nodes:  # more of the pool must be chosen
@@ -168,7 +177,10 @@ class OwnSite(Site):
             raise BadInput(f"{self.name} belongs to {live.owner}; choose another name")
 
     def _check_it_fits(self, state: StackState) -> None:
-        """Before anything that is stopped is started in vain."""
+        """Raises BadInput if the fleet that is up is not what the order asks for.
+
+        Call it first, so that no stopped node is started in vain.
+        """
         if (live := _placement(state)) is None:
             return
         order = self._order
@@ -199,7 +211,7 @@ class _Scripts:
             fcntl.flock(self._ours, fcntl.LOCK_SH)
 
     def leave(self) -> bool:
-        """Returns whether we were the last."""
+        """Gives up this script's use of the fleet, and tells whether it was the last."""
         ours, self._ours = self._ours or self._users.open("w"), None
         with ours:
             try:

@@ -1,4 +1,4 @@
-"""Which task has which node. It lies beside the state, so that a later script finds them."""
+"""Records which task has which node, beside the state, so that a later script finds them."""
 
 import itertools
 import json
@@ -40,7 +40,10 @@ class Roster(BaseModel, frozen=True):
         stack.backend.records.put(_key(stack), json.dumps(fields).encode())
 
     def fleet_of(self, stack: Stack) -> Fleet:
-        """A setting that is unknown here is not dropped, or the next update would undo it."""
+        """Returns the recorded fleet, or raises if this release cannot read it.
+
+        A setting that is unknown here is not dropped, or the next update would undo it.
+        """
         try:
             return Fleet.model_validate(self.fleet)
         except ValidationError as error:
@@ -50,7 +53,10 @@ class Roster(BaseModel, frozen=True):
             ) from error
 
     def with_tasks(self, tasks: Sequence[str]) -> Self:
-        """A name that it knows keeps its rank. Any other gets the lowest that is free."""
+        """Returns the roster with a rank for each of these tasks.
+
+        A name that it knows keeps its rank. Any other gets the lowest that is free.
+        """
         taken = set(self.ranks.values())
         free = (rank for rank in itertools.count() if rank not in taken)
         new = {task: next(free) for task in tasks if task not in self.ranks}

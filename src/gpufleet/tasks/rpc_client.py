@@ -54,7 +54,10 @@ class RpcClient:
         self._unpacked = False
 
     def ask(self, request: Callable[[], Mapping[str, Any]], sink: Sink | None = None) -> Reply:
-        """`request` is called again after a dropped connection, to go on from what has arrived."""
+        """Sends a request, and returns the reply.
+
+        `request` is called again after a dropped connection, to go on from what has arrived.
+        """
         while True:
             rpc = self._node.patiently(self._take)
             try:
@@ -117,7 +120,10 @@ _IN_USE: WeakValueDictionary[tuple[NodeHandle, str], RpcClient] = WeakValueDicti
 
 
 def rpc_client_of(name: str, node_handle: NodeHandle, folder: str) -> RpcClient:
-    """A script may ask for one task again and again, and sshd's sessions would run out."""
+    """Returns the task's one client, which is made on first use.
+
+    A script may ask for one task again and again, and sshd's sessions would run out.
+    """
     return _IN_USE.setdefault((node_handle, name), RpcClient(name, node_handle, folder))
 
 

@@ -1,4 +1,4 @@
-"""Jobs that share a fleet and a log folder."""
+"""Groups jobs that share a fleet and a log folder."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -33,8 +33,11 @@ class Run:
         catalog: LocalPath | None = None,
         log_root: str | None = None,
     ) -> None:
-        """`fleet` has the keys of a stack file's; the fleet gets the run's name, and grows with its
-        tasks. Or else `stack` names one that is up. With `keep`, all outlives the script."""
+        """Describes a run, on a fleet of its own or on a `stack` that is up.
+
+        `fleet` has the keys of a stack file's; the fleet gets the run's name, and grows with its
+        tasks. With `keep`, everything outlives the script.
+        """
         check_name(name)
         if stack is not None and (fleet is not None or machine or catalog):
             raise BadInput(
@@ -70,7 +73,7 @@ class Run:
     def job(
         self, name: str = "main", tasks: int = 1, *, install: str = "", restart: bool = False
     ) -> Job:
-        """Tasks named `<rank>.<job>.<run>`, each on a node of its own.
+        """Returns a job whose tasks are named `<rank>.<job>.<run>`, each on a node of its own.
 
         A task that exists is taken over with whatever it runs, unless `restart` ends that.
         """
@@ -87,7 +90,7 @@ class Run:
         return job
 
     def task(self, name: str = "main", *, install: str = "", restart: bool = False) -> Task:
-        """A job of one."""
+        """Makes a job of one task, and returns that task."""
         return self.job(name, install=install, restart=restart)[0]
 
     def stop(self) -> None:

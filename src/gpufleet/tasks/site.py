@@ -1,4 +1,4 @@
-"""The fleet under some tasks: reaching it, stopping and starting it, and saying what it bills."""
+"""Reaches, stops and starts the fleet under some tasks, and says what it bills."""
 
 import atexit
 import logging
@@ -34,11 +34,11 @@ class Site(ABC):
 
     @abstractmethod
     def ranks_for(self, tasks: Sequence[str]) -> list[int]:
-        """A node for each of these names, ready for work."""
+        """Returns the rank of a node for each of these names, ready for work."""
 
     @abstractmethod
     def finish(self, *, keep: bool) -> None:
-        """The tasks are done with it."""
+        """Releases the site, once the tasks are done with it."""
 
     @abstractmethod
     def _update(self) -> Inventory:
@@ -69,14 +69,20 @@ class Site(ABC):
             self.stopped.update(ranks)
 
     def start(self) -> None:
-        """Every stopped node. Beside one that stays so, Pulumi could not learn new addresses."""
+        """Starts every stopped node.
+
+        Beside one that stays stopped, Pulumi could not learn new addresses.
+        """
         with self._lock:
             if self._wake(self.inventory):
                 self._settle(self._update() if self._is_rented else self.inventory)
             self.stopped.clear()
 
     def leave(self) -> None:
-        """It asks the cloud nothing, so that it can run as the script exits."""
+        """Disconnects from the fleet, and says what still bills.
+
+        It asks the cloud nothing, so that it can run as the script exits.
+        """
         atexit.unregister(self.leave)
         if self._access:
             fleet = self.inventory
@@ -108,7 +114,10 @@ class Site(ABC):
         return True
 
     def _answers(self, node: Node) -> bool:
-        """One that was stopped and started by other means is elsewhere now."""
+        """Tells whether the node answers at its known address.
+
+        One that was stopped and started by other means is elsewhere now.
+        """
         try:
             self.access.connection(node).run("true")
         except (Unreachable, HostKeyChanged):
@@ -142,7 +151,10 @@ class Site(ABC):
 
 
 def tell_of_money(cloud: str, message: str) -> None:
-    """Real money is a warning, so that a script's own logging does not hide it."""
+    """Logs a message about cost.
+
+    Real money is a warning, so that a script's own logging does not hide it.
+    """
     log.log(logging.WARNING if cloud in rented() else logging.INFO, "%s", message)
 
 

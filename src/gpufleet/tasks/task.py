@@ -1,4 +1,4 @@
-"""A named, lasting shell on one node."""
+"""Provides a named, lasting shell on one node."""
 
 import hashlib
 import re
@@ -61,12 +61,12 @@ class Task(Files):
 
     @property
     def address(self) -> str:
-        """Where SSH reaches it. It changes when the node is stopped and started."""
+        """Returns the address for SSH, which changes when the node is stopped and started."""
         return self._node.node.address
 
     @property
     def private_address(self) -> str:
-        """Where the run's other tasks reach it."""
+        """Returns the address at which the run's other tasks reach this one."""
         return self._node.node.private_address
 
     @property
@@ -75,7 +75,7 @@ class Task(Files):
 
     @property
     def shared(self) -> str | None:
-        """The folder that all of the fleet's nodes see, if it has one."""
+        """Returns the folder that all of the fleet's nodes see, if it has one."""
         files = self._node.site.inventory.shared
         return files.path if files else None
 
@@ -85,7 +85,7 @@ class Task(Files):
 
     @property
     def attach_command(self) -> str:
-        """What to type to join its tmux."""
+        """Returns the command that attaches a terminal to the task's tmux."""
         attach = f"cd {self._state} && TMUX= tmux -u -S ./tmux.sock attach"
         node_handle = self._node
         return shlex.join(
@@ -116,14 +116,14 @@ class Task(Files):
         self._window(0).interrupt()
 
     def window(self, number: int) -> Window:
-        """Another shell, which is made if it is missing."""
+        """Returns the shell with this number, which is made if it is missing."""
         if not isinstance(number, int) or not 0 <= number < 1000:
             raise BadInput(f"{number!r} is no window; use 0 to 999")
         (window := self._window(number))._open()
         return window
 
     def run_apart(self, command: str) -> Completed:
-        """In a shell of its own outside tmux, so it does not wait for a busy window."""
+        """Runs a command in its own shell outside tmux, so it does not wait for a busy window."""
         if not self._node.is_local:  # over SSH, even this bash reads the image's .bashrc
             command = f"{DROP_CUDA_TOOLKIT}\n{command}"
         script = f"cd {shlex.quote(self.folder)} && bash -c {shlex.quote(command)}"
@@ -145,7 +145,10 @@ class Task(Files):
         return True
 
     def tunnel(self, port: int, local_port: int = 0) -> Tunnel:
-        """For a `with` block, in which its `.port` on this machine leads to the node's `port`."""
+        """Returns a tunnel for a `with` block.
+
+        Its `.port` on this machine leads to the node's `port`.
+        """
         return Tunnel(self._node.connection, port, local_port)
 
     def end_shells(self) -> None:
@@ -175,7 +178,7 @@ class Task(Files):
 
 
 def stop_all(tasks: list[Task]) -> None:
-    """They are of one fleet."""
+    """Powers off the nodes of these tasks, which must be of one fleet."""
     tasks[0]._node.site.stop({task._node.rank for task in tasks})
     for task in tasks:
         task._disconnect()

@@ -1,4 +1,4 @@
-"""One lasting shell of a task."""
+"""Runs commands in one lasting shell of a task."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -37,13 +37,16 @@ class Window:
     def spawn(
         self, command: str, *, stdout: IO[bytes] | None = None, stderr: IO[bytes] | None = None
     ) -> Command:
-        """Returns at once. The command reads the window's keyboard, as a debugger needs to."""
+        """Starts a command and returns at once.
+
+        The command reads the window's keyboard, as a debugger needs to.
+        """
         with self._sending(command, stdout, stderr) as sent:
             sent._start()
         return sent
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> Result | None:
-        """For the latest command, if there has been one."""
+        """Waits for the latest command, if there has been one."""
         return self.latest.wait(timeout, check=check) if self.latest else None
 
     def interrupt(self) -> None:

@@ -1,4 +1,4 @@
-"""Programs that are copied to a task's folder on its node. They need only Python 3.10.
+"""Holds the programs that are copied to a task's folder on its node. They need only Python 3.10.
 
 The agent's `memory` and `processes` are copied with them.
 

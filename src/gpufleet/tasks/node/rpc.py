@@ -77,7 +77,7 @@ class RpcServer:
         return {}
 
     def start(self, window: int, command: str, text: str) -> dict[str, Any]:
-        """In the background, where it reads the window's keyboard."""
+        """Starts the command in the background, where it reads the window's keyboard."""
         self._submit(window, command, text, "/dev/tty")
         return {}
 
@@ -183,7 +183,10 @@ def call(command: list[str]) -> subprocess.CompletedProcess[str]:
 
 
 def last_command(window: int) -> list[str] | None:
-    """Its name and first line. One that `run` has delivered is forgotten, and so does not count."""
+    """Returns the name and first line of the window's last command, or None.
+
+    One that `run` has delivered is forgotten, and so does not count.
+    """
     for path in sorted(Path().glob(f"command-{window}-*/text"), reverse=True):
         with suppress(FileNotFoundError), path.open(errors="replace") as text:
             return [path.parent.name, text.readline(200).strip()]
@@ -191,7 +194,10 @@ def last_command(window: int) -> list[str] | None:
 
 
 def forget(command: Path) -> None:
-    """In one step, since a folder that had lost only its status would look like a new command."""
+    """Removes a command's folder in one step.
+
+    A folder that had lost only its status would look like a new command.
+    """
     with suppress(OSError):
         shutil.rmtree(command.rename(f"gone-{command}"))
 
@@ -203,7 +209,10 @@ def read_status(command: str) -> Any:
 
 
 def send_file(kind: int, command: str, offset: int) -> int:
-    """As far as it goes now. A command that never falls silent must not hide the deadline."""
+    """Sends a stream from `offset` to its present end, and returns the new offset.
+
+    A command that never falls silent must not hide the deadline.
+    """
     with suppress(FileNotFoundError):
         if (end := (path := Path(command, str(kind))).stat().st_size) > offset:
             with path.open("rb") as file:

@@ -94,7 +94,10 @@ class ShellServer:
                 self.finish(int(news))
 
     def listen(self) -> None:
-        """Only once the shell has shown a prompt, so that the socket means that it is ready."""
+        """Opens the socket for RPC servers.
+
+        Call it only once the shell has shown a prompt, so that the socket means that it is ready.
+        """
         door, path = socket.socket(socket.AF_UNIX), Path(f"{self.window}.sock")
         path.unlink(missing_ok=True)
         door.bind(str(path))
@@ -103,7 +106,7 @@ class ShellServer:
         def admit() -> None:
             self.rpc_servers.append(rpc := door.accept()[0])
             self.watch(rpc, partial(self.obey, rpc))
-            wake(rpc)  # it missed whatever happened while it stood at the door
+            wake(rpc)  # it missed whatever happened while it waited to be accepted
 
         self.watch(door, admit)
         self.listening = True
@@ -138,7 +141,10 @@ class ShellServer:
         self.terminal.type(KEYS)
 
     def copy(self, pipe: int) -> None:
-        """What a command left running with `&` still reaches the window, but not its files."""
+        """Copies what a pipe holds to the command's file and to the window.
+
+        What a command left running with `&` still reaches the window, but not its files.
+        """
         try:
             data = os.read(pipe, CHUNK)
         except BlockingIOError:
@@ -182,7 +188,7 @@ class ShellServer:
             self.must_interrupt = True
             self.terminal.interrupt_afresh()
             return
-        # Its order may still be on another RPC server's line. With a status, it will never begin.
+        # Another RPC server may still be sending its order. With a status, it will never begin.
         with suppress(ValueError):
             self.waiting.remove(command)
         with suppress(FileExistsError, FileNotFoundError):  # it has ended, or been forgotten too
@@ -195,7 +201,10 @@ def wake(rpc: socket.socket) -> None:
 
 
 def has_ended(command: str) -> bool:
-    """A repeated order may be read only after its command was delivered and forgotten."""
+    """Tells whether a command has ended or been forgotten.
+
+    A repeated order may be read only after its command was delivered and forgotten.
+    """
     return Path(command, "status").is_symlink() or not Path(command).exists()
 
 

@@ -1,4 +1,4 @@
-"""An interactive bash on a terminal of our own, which is mirrored in the tmux window."""
+"""Runs an interactive bash on a terminal of our own, which is mirrored in the tmux window."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Terminal:
 
     @property
     def is_free(self) -> bool:
-        """Not while a program that the user started would get the keys."""
+        """Tells whether the shell would get the keys, and not a program that the user started."""
         return self._foreground() == self._shell
 
     def exit_code(self) -> int | None:
@@ -58,7 +58,7 @@ class Terminal:
         self._interrupted, self._shell_since = (0, b""), None
 
     def keep_interrupting(self) -> None:
-        """One Ctrl-C for each program, since one that is just starting or ending misses it."""
+        """Presses Ctrl-C once for each program, since one that is starting or ending misses it."""
         group, now = self._foreground(), time.monotonic()
         if group == self._shell:
             # Only if it stays there: caught in a fork, bash loses hold of the child.
@@ -76,7 +76,7 @@ class Terminal:
         self.type(b"\x03")
 
     def hang_up(self) -> None:
-        """Waits for the program in the foreground, so that its ports and GPUs are free."""
+        """Hangs up, and waits for the foreground program, so that its ports and GPUs are free."""
         group, deadline = self._foreground(), time.monotonic() + HANG_UP_SECONDS
         os.close(self.fd)
         if group > 0 and group != self._shell:
@@ -94,7 +94,10 @@ class Terminal:
 
 
 def show(data: bytes) -> None:
-    """What tmux is too slow for is left out, so that a command never waits for the screen."""
+    """Writes to the tmux window.
+
+    What tmux is too slow for is left out, so that a command never waits for the screen.
+    """
     with suppress(OSError):
         os.write(1, data)
 
