@@ -1,1 +1,1 @@
-"""Working on a fleet by hand: servers in the browser, commands on every node, files and editors."""
+"""Supports work on a fleet by hand: browser servers, commands on every node, files and editors."""

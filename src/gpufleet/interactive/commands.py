@@ -1,4 +1,4 @@
-"""One command on many nodes at once."""
+"""Runs one command on many nodes at once."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -40,7 +40,10 @@ def run_on_nodes(
     command: str,
     sinks: Callable[[int], tuple[Sink, Sink]],
 ) -> list[CommandResult]:
-    """`sinks` gives the places for a rank's stdout and stderr."""
+    """Runs a command on all the nodes at once, and returns their results.
+
+    `sinks` gives the places for a rank's stdout and stderr.
+    """
 
     def run_on(node: Node) -> CommandResult:
         script = _WHILE_WE_LISTEN.format(
@@ -59,7 +62,7 @@ def run_on_nodes(
 
 
 def exit_code_of(outcomes: Sequence[CommandResult]) -> int:
-    """That of the lowest rank that failed."""
+    """Returns the exit code of the lowest rank that failed, or else 0."""
     return next((outcome.exit_code for outcome in outcomes if outcome.exit_code), 0)
 
 

@@ -1,4 +1,4 @@
-"""What `gpufleet cp` makes of its arguments, which follow scp's."""
+"""Interprets the arguments of `gpufleet cp`, which follow scp's, and makes the copies."""
 
 import os
 import re
@@ -41,7 +41,7 @@ def read_copy(sources: Sequence[str], target: str) -> Copy:
 
 
 def destinations(copy: Copy, target_is_a_folder: bool) -> list[tuple[str, str]]:
-    """Each source, and the path that its copy will have."""
+    """Returns each source, and the path that its copy will have."""
     if not (target_is_a_folder or copy.target.endswith("/") or len(copy.sources) > 1):
         return [(copy.sources[0], copy.target)]
     names = [_name_of(source) for source in copy.sources]
@@ -52,7 +52,7 @@ def destinations(copy: Copy, target_is_a_folder: bool) -> list[tuple[str, str]]:
 
 
 def carry_out(copy: Copy, fleet: NamedFleet, ranks: tuple[int, ...]) -> int:
-    """Returns how many files were sent."""
+    """Makes the copies, and returns how many files were sent."""
     if not copy.is_upload:
         if len(set(ranks)) > 1:
             raise BadInput("copy from one node at a time")
@@ -78,6 +78,6 @@ def _split(argument: str) -> tuple[str | None, str]:
 
 
 def _name_of(source: str) -> str:
-    """`folder/.` stands for what is in it, as for cp."""
+    """Returns the name that a source's copy gets. `folder/.` stands for its content, as for cp."""
     name = source.rstrip("/").rpartition("/")[2]
     return "." if name in ("", "..", "~") else name

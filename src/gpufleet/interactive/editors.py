@@ -1,4 +1,4 @@
-"""Entries of an SSH config, with which editors, scp and rsync reach a fleet."""
+"""Builds the entries of an SSH config, with which editors, scp and rsync reach a fleet."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def entries_folder() -> Path:
 
 
 def ssh_config(fleet: NamedFleet) -> str:
-    """`NAME` is rank 0, and `NAME-<rank>` is any node."""
+    """Returns the fleet's SSH config, in which `NAME` is rank 0 and `NAME-<rank>` is any node."""
     return "\n".join(each(lambda node: _entry(fleet, node), fleet.inventory.nodes))
 
 

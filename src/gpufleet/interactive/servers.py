@@ -1,4 +1,4 @@
-"""JupyterLab or TensorBoard on a node, as seen from this machine."""
+"""Controls JupyterLab or TensorBoard on a node, from this machine."""
 
 import json
 import shlex
@@ -42,7 +42,7 @@ class Server:
         self.connection = fleet.access.connection(self._node)
 
     def start(self, folder: str) -> Running:
-        """Or finds the one that runs already."""
+        """Starts the server, or finds the one that runs already."""
         if "://" in folder:
             raise BadInput(f"{folder} is not a folder on the node")
         inventory = self._fleet.inventory
@@ -59,7 +59,7 @@ class Server:
         return running
 
     def stop(self) -> bool:
-        """Whether it was running."""
+        """Stops the server, and tells whether it was running."""
         return self._holds(f"-d {_FOLDER}/on_node") and self._ask("stop") is not None
 
     def wait_until_over(self, running: Running, meanwhile: Callable[[], None]) -> str:
@@ -88,7 +88,10 @@ class Server:
                 )
 
     def _deploy_if_needed(self) -> None:
-        """Until then, shared storage is not mounted, and notebooks would land on the node."""
+        """Deploys to the fleet if the node lacks a suitable agent, or its shared storage.
+
+        Until that is mounted, notebooks would land on the node.
+        """
         shared, fleet = self._fleet.inventory.shared, self._fleet
         if not self.connection.run(_AGENT_FITS).exit_code and (
             not shared

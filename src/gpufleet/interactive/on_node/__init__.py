@@ -1,1 +1,1 @@
-"""Copied to a node and run there, from the servers' folder. It must work on Python 3.10."""
+"""Runs on a node, from the servers' folder to which it is copied. It must work on Python 3.10."""

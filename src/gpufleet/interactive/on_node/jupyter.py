@@ -1,4 +1,4 @@
-"""JupyterLab on the node's loopback, saying when someone really works in it."""
+"""Runs JupyterLab on the node's loopback, and records when someone really works in it."""
 
 import os
 from pathlib import Path
@@ -35,7 +35,7 @@ def serve(presence: Presence) -> None:
 
 
 def _settings(presence: Presence) -> dict[str, dict[str, object]]:
-    """What the user's own settings may not change. The token is the only way in."""
+    """Returns the settings that the user's own may not change. The token is the only way in."""
     return {
         "ServerApp": {
             "ip": LOOPBACK,
@@ -77,7 +77,10 @@ class _Activity:
 
 
 def _use_the_files_beside_jupyterlab() -> None:
-    """It looks for its pages and extensions in this environment, but may lie in the node's own."""
+    """Points JupyterLab to the pages and extensions that were installed with it.
+
+    It looks for them in this environment, but may lie in the node's own.
+    """
     import jupyterlab
 
     for prefix in Path(jupyterlab.__file__).parents:

@@ -57,7 +57,10 @@ def start(kind: str, folder: str, env: dict[str, str], login: bool) -> dict[str,
 
 
 def stop(kind: str) -> dict[str, Any] | None:
-    """Politely at first, so that Jupyter ends its kernels."""
+    """Stops the server and returns it, if one ran.
+
+    SIGTERM comes first, so that Jupyter ends its kernels.
+    """
     server, deadline = presence.find(kind), time.monotonic() + _STOP_SECONDS
     if pid := _pid(kind):
         with suppress(ProcessLookupError):

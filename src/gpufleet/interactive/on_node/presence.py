@@ -1,4 +1,4 @@
-"""How a running server is found again. Its token lives in its memory and nowhere else."""
+"""Finds a running server again. Its token lives in its memory and nowhere else."""
 
 import json
 import os
@@ -52,10 +52,10 @@ def find(kind: str) -> dict[str, Any] | None:
 
 
 def used_file(kind: str) -> Path:
-    """Its time is the server's last use. The node's idle timer reads it too."""
+    """Returns the file whose time is the server's last use. The node's idle timer reads it too."""
     return Path(f"{kind}.used")
 
 
 def _address(kind: str) -> str:
-    """Relative, since a socket's whole path may not pass about 100 bytes."""
+    """Returns the socket's path, which is relative, since it may not pass about 100 bytes."""
     return f"{kind}.sock"

@@ -1,4 +1,4 @@
-"""TensorBoard on the node's loopback, behind a token as Jupyter is. It has none of its own."""
+"""Runs TensorBoard on the node's loopback, behind a token as Jupyter is. It has none of its own."""
 
 import hmac
 import logging
