@@ -1,4 +1,7 @@
-"""ncluster's API over `gpufleet.tasks`. Use it with `import gpufleet.ncluster as ncluster`."""
+"""Provides ncluster's API over `gpufleet.tasks`.
+
+Use it with `import gpufleet.ncluster as ncluster`.
+"""
 
 from gpufleet.ncluster import aws_backend, ncluster
 from gpufleet.ncluster.backend import Job, Task

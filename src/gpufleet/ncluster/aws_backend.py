@@ -1,4 +1,4 @@
-"""What ncluster's arguments and variables ask of AWS."""
+"""Works out what ncluster's arguments and variables ask of AWS."""
 
 import os
 import re
@@ -54,7 +54,10 @@ class Instance:
         preemptible: bool | None = None,
         **_: object,
     ) -> Self:
-        """The rest, such as `create_resources` and `logging_task`, have nothing left to do."""
+        """Returns the instance that ncluster's arguments and variables ask for.
+
+        Other arguments, such as `create_resources` and `logging_task`, have nothing left to do.
+        """
         fast = is_set("NCLUSTER_AWS_FAST_ROOTDISK")
         if fast and disk_size:
             raise BadInput("give disk_size or set NCLUSTER_AWS_FAST_ROOTDISK, not both")
@@ -69,7 +72,10 @@ class Instance:
         )
 
     def order(self) -> Order:
-        """It asks AWS for the ids of the image and the zone."""
+        """Returns the order for this instance.
+
+        It asks AWS for the ids of the image and the zone.
+        """
         from gpufleet.clouds.aws.names import image_named, zone_ids
 
         aws: dict[str, Any] = {"disk_iops": self.disk_iops} if self.disk_iops else {}

@@ -1,4 +1,4 @@
-"""ncluster's Task and Job."""
+"""Implements ncluster's Task and Job."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ YEAR_SECONDS = 365 * 86_400
 
 class Task:
     def __init__(self, task: tasks.Task, region: str | None, *, has_run: bool) -> None:
-        """`region` is None for a local task."""
+        """Wraps one of gpufleet's tasks. `region` is None for a local task."""
         self.name, self.homedir, self.taskdir = task.name, task.home, task.folder
         self.ip, self.public_ip = task.private_address, task.address
         self.connect_instructions = task.attach_command
@@ -36,7 +36,7 @@ class Task:
 
     @cached_property
     def instance(self) -> Any:
-        """boto3's resource for the machine, or None for a local task."""
+        """Returns boto3's resource for the machine, or None for a local task."""
         if self._region is None:
             return None
         import boto3
@@ -59,7 +59,10 @@ class Task:
         max_wait_sec: float = YEAR_SECONDS,
         check_interval: float = 0.2,
     ) -> int | str:
-        """The output on AWS, and the status locally. Nothing polls, so the interval is unused."""
+        """Runs a command, and returns its output on AWS and its status locally.
+
+        Nothing polls, so the interval is unused.
+        """
         gives_output = bool(self._region) or is_set("NCLUSTER_RUN_WITH_OUTPUT_ON_FAILURE")
         if all(line.lstrip()[:1] in ("", "#") for line in cmd.splitlines()):
             return "" if gives_output else 0

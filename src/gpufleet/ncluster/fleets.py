@@ -1,4 +1,4 @@
-"""Which fleet a task goes to: the one that has its name already, or else the script's own."""
+"""Picks a task's fleet: the one that has its name already, or else the script's own."""
 
 import hashlib
 import os
@@ -28,7 +28,7 @@ class Fleets:
         self._lock = threading.Lock()
 
     def site_for(self, title: str, tasks: Sequence[str], instance: Instance | None) -> OwnSite:
-        """A new fleet is named after `title`."""
+        """Returns the site for these tasks. A new fleet is named after `title`."""
         backend = current_backend()
         prefix, user = os.environ.get("NCLUSTER_PREFIX") or "ncluster", os.environ.get("USER")
         scope = [prefix, user or owner(), instance.region if instance else "local"]
@@ -61,7 +61,10 @@ class Fleets:
 
 
 def stack_name(parts: Sequence[str]) -> str:
-    """Where it has to be respelled or cut, a hash keeps it apart from its likes."""
+    """Joins the parts into a stack's name.
+
+    Where it has to be respelled or cut, a hash keeps it apart from similar ones.
+    """
     whole = "-".join(parts)
     plain = re.sub(r"^[.-]|[^A-Za-z0-9_.-]", "_", whole)[:_LONGEST_NAME]
     return whole if plain == whole else f"{plain}-{hashlib.sha256(whole.encode()).hexdigest()[:5]}"

@@ -1,4 +1,4 @@
-"""ncluster's module functions, and the state that they share for the life of a script."""
+"""Implements ncluster's module functions, and the state that they share while a script runs."""
 
 import hashlib
 import itertools
@@ -129,7 +129,7 @@ def make_task(name: str = "", run_name: str = "", install_script: str = "", **kw
 def make_job(
     name: str = "", run_name: str = "", num_tasks: int = 0, install_script: str = "", **kwargs: Any
 ) -> Job:
-    """With `num_tasks` left at 0, it has one task."""
+    """Makes a job, which has one task if `num_tasks` is left at 0."""
     if num_tasks < 0:
         raise AssertionError(f"num_tasks is {num_tasks}; use 1 or more")
     if name.count(".") > 1:

@@ -1,4 +1,4 @@
-"""The environment variables that are switches."""
+"""Reads the environment variables that are switches."""
 
 import os
 
