@@ -1,1 +1,1 @@
-"""Running commands on nodes, and moving files to and from them."""
+"""Runs commands on nodes, and moves files to and from them."""

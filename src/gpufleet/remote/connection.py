@@ -1,4 +1,4 @@
-"""Commands on one machine, whatever carries them there."""
+"""Runs commands on one machine, whatever carries them there."""
 
 import io
 import shutil
@@ -35,7 +35,7 @@ class Process:
     abandon: Callable[[], None]
 
     def hang_up(self) -> None:
-        """For whoever writes to stdin by hand, or holds it open."""
+        """Abandons the process and closes its stdin, for a caller that writes to it or holds it."""
         self.abandon()
         with suppress(OSError, Unreachable):
             self.stdin.close()
@@ -66,7 +66,10 @@ class Connection(ABC):
 
     @abstractmethod
     def spawn(self, command: str, on_stderr: Sink | None = None) -> Process:
-        """With `on_stderr`, that gets stderr as it comes, and the process keeps only its end."""
+        """Starts a command, and returns its process.
+
+        With `on_stderr`, that gets stderr as it comes, and the process keeps only its end.
+        """
 
     @abstractmethod
     def dial(self, host: str, port: int) -> Link:
@@ -74,11 +77,11 @@ class Connection(ABC):
 
     @abstractmethod
     def terminal_command(self, command: str | None, *, tty: bool) -> list[str]:
-        """The program that gives the user's own terminal to `command`, or to a shell."""
+        """Returns the program that gives the user's own terminal to `command`, or to a shell."""
 
     @abstractmethod
     def close(self) -> None:
-        """Drop whatever is held open. The next command connects again."""
+        """Drops whatever is held open. The next command connects again."""
 
     def run(self, command: str, *stdin: bytes | IO[bytes]) -> Completed:
         with self._started(command, stdin) as process:
@@ -87,7 +90,7 @@ class Connection(ABC):
 
     @contextmanager
     def stream(self, command: str, *stdin: bytes | IO[bytes]) -> Iterator[IO[bytes]]:
-        """The command's output as it comes. Leaving the block checks that it ended well."""
+        """Yields the command's output as a stream. Leaving the block checks that it ended well."""
         with self._started(command, stdin) as process:
             yield process.stdout
             while process.stdout.read(1 << 16):

@@ -60,7 +60,7 @@ def first_commit(root: Path) -> str | None:
 
 
 def listing_of(folder: Path) -> Listing | None:
-    """Returns None if the folder is in no repository, or in one that ignores all of it."""
+    """Returns git's listing, or None if the folder is in no repository or all of it is ignored."""
     if (root := root_of(folder)) is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""Commands on a local node, which is a folder on this machine."""
+"""Runs commands on a local node, which is a folder on this machine."""
 
 import shlex
 import socket
@@ -21,12 +21,15 @@ from gpufleet.remote.connection import (
 
 
 def set_aside(folder: Path) -> Path:
-    """Where a node's folder lies while the node is being destroyed."""
+    """Returns where a node's folder lies while the node is being destroyed."""
     return Path(f"{folder}.deleted")
 
 
 def is_gone(folder: Path) -> bool:
-    """Until they are killed, a destroyed node's processes may make its folder again."""
+    """Tells whether the node has been destroyed.
+
+    Until they are killed, a destroyed node's processes may make its folder again.
+    """
     return set_aside(folder).exists() or not folder.is_dir()
 
 
@@ -62,7 +65,7 @@ class LocalConnection(Connection):
         return ["/bin/sh", "-c", f"cd {shlex.quote(str(self._folder))} || exit\n{action}"]
 
     def close(self) -> None:
-        """Nothing is held open between commands."""
+        """Does nothing, since nothing is held open between commands."""
 
     def _check(self, exit_code: int, said: str) -> None:
         if exit_code < 0 or (exit_code and is_gone(self._folder)):
@@ -76,7 +79,10 @@ def start_process(
     env: Mapping[str, str] | None = None,
     on_stderr: Sink | None = None,
 ) -> Process:
-    """`check` gets the exit code and the last line of stderr, and raises if the node is lost."""
+    """Starts a program on this machine, and returns its process.
+
+    `check` gets the exit code and the last line of stderr, and raises if the node is lost.
+    """
     # In its own session, so that the user's Ctrl-C reaches only the controller.
     child = subprocess.Popen(
         arguments,

@@ -1,4 +1,4 @@
-"""Both ends of a sync. This file is sent to the node, so it needs only Python 3.10's own library.
+"""Implements both ends of a sync. It is sent to the node, so it needs only Python 3.10's library.
 
 The sender offers a batch of entries in sorted order, the receiver names those that it lacks, and
 the sender sends their content. Neither end ever holds more than a batch or a chunk.
@@ -54,7 +54,7 @@ class Peer(NamedTuple):
 
 
 def send(top: Path, peer: Peer, self_contained: bool = False) -> int:
-    """Returns how many files had to be sent.
+    """Sends the tree at `top` to the peer, and returns how many files had to be sent.
 
     With `self_contained`, a link that leads out of the tree is sent as what it leads to.
     """
@@ -74,7 +74,9 @@ def entries_of(top: Path) -> Iterator[Entry]:
 
 
 def receive(top: Path, peer: Peer, overwrite: bool, exact: bool = False) -> int:
-    """Returns how many files arrived. Whatever the sender says, all of them land under `top`.
+    """Receives a tree, and returns how many files arrived.
+
+    Whatever the sender says, all of them land under `top`.
 
     With `exact`, whatever the sender lacks is deleted.
     """
@@ -106,7 +108,10 @@ def _walk(here: Path, path: str, status: os.stat_result, top: Path | None) -> It
 
 
 def _leads_out(top: Path, path: str) -> bool:
-    """Not a link to a folder that it lies in, since following that would never end."""
+    """Tells whether a link leads out of the tree.
+
+    A link to a folder that it lies in does not count, since following that would never end.
+    """
     link = top / path
     if not link.exists() or any(link.samefile(top / folder) for folder in Path(path).parents):
         return False
@@ -177,7 +182,7 @@ class _Tree:
         return None
 
     def _drop_extras(self, depth: int) -> None:
-        """From the folders that the sender has finished with."""
+        """Removes what the sender did not offer, from the folders that it has finished with."""
         while len(self._not_offered) > depth:
             for path in self._not_offered.pop():
                 _remove(path)

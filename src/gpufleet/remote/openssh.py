@@ -1,4 +1,4 @@
-"""The operator's key, and the OpenSSH command line for a terminal. `~/.ssh` is never written."""
+"""Makes the operator's key, and OpenSSH's command line for a terminal. It never writes `~/.ssh`."""
 
 import shlex
 from contextlib import suppress
@@ -26,7 +26,7 @@ def operator_key_path() -> Path:
 
 
 def operator_public_key() -> str:
-    """This user's key for all fleets, made on first use."""
+    """Returns the public half of this user's key for all fleets, which is made on first use."""
     from cryptography.hazmat.primitives import serialization as forms
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -59,7 +59,10 @@ def config_entry(aliases: list[str], target: SshTarget, jump: SshTarget | None) 
 
 
 def _proxy_setting(target: SshTarget, jump: SshTarget) -> str:
-    """Not ProxyJump, which fails when the config file's path has a space in it."""
+    """Returns the ProxyCommand setting that reaches the target through `jump`.
+
+    ProxyJump would fail when the config file's path has a space in it.
+    """
     proxy = [*_options(jump), "-W", f"{target.address}:{target.port}", jump.address]
     return f"ProxyCommand={shlex.join(proxy).replace('%', '%%')}"
 

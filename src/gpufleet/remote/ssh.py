@@ -1,4 +1,4 @@
-"""Commands over SSH, to a machine whose host key is pinned."""
+"""Runs commands over SSH, to a machine whose host key is pinned."""
 
 import base64
 import io
@@ -80,7 +80,7 @@ class SshConnection(Connection):
             self._client = None
 
     def socket_to(self, address: str, port: int) -> paramiko.Channel:
-        """A TCP connection that starts from this machine."""
+        """Opens a TCP connection that starts from this machine."""
         with _dropped(self.name):
             return self._transport().open_channel(
                 "direct-tcpip", (address, port), ("127.0.0.1", 0), timeout=CONNECT_TIMEOUT_SECONDS
@@ -130,7 +130,7 @@ class SshConnection(Connection):
 
 
 def scan_host_key(address: str, port: int, jump: SshConnection | None) -> str:
-    """Whatever key the address shows, for trust on first use."""
+    """Returns whatever key the address shows, for trust on first use."""
     with _dropped(address), paramiko.Transport(_open_socket(address, port, jump)) as transport:
         transport.start_client(timeout=CONNECT_TIMEOUT_SECONDS)
         key = transport.get_remote_server_key()

@@ -20,7 +20,10 @@ _COMMAND = (
 
 
 def upload(connection: Connection, source: Path, target: str, *, overwrite: bool = True) -> int:
-    """Returns how many files were sent. Without `overwrite`, the node's own versions stay."""
+    """Copies to the node, and returns how many files were sent.
+
+    Without `overwrite`, the node's own versions stay.
+    """
     if not source.exists():
         raise BadInput(f"{source}: there is no such file or folder")
     request = {"target": from_home(target), "overwrite": overwrite}
@@ -28,19 +31,25 @@ def upload(connection: Connection, source: Path, target: str, *, overwrite: bool
 
 
 def replicate(connection: Connection, source: Path, target: str) -> int:
-    """An upload after which `target` holds nothing else, and no link to what stayed behind."""
+    """Uploads so that `target` holds nothing else, and no link to what stayed behind."""
     request = {"replica": from_home(target)}
     return _converse(connection, request, lambda peer: mirror.send(source, peer, True))
 
 
 def download(connection: Connection, source: str, target: Path) -> int:
-    """Returns how many files arrived. The node is not trusted to say where they land."""
+    """Copies from the node, and returns how many files arrived.
+
+    The node is not trusted to say where they land.
+    """
     request = {"source": from_home(source)}
     return _converse(connection, request, lambda peer: mirror.receive(target, peer, True))
 
 
 def from_home(path: str) -> str:
-    """`~` is where commands start, which on a local or pool node is not $HOME."""
+    """Returns the path without a leading `~`.
+
+    `~` is where commands start, which on a local or pool node is not $HOME.
+    """
     if "\0" in path:
         raise BadInput(f"{path!r} holds a NUL character, which no path can")
     given = PurePosixPath(path)
@@ -69,7 +78,10 @@ def _converse(
 def _speak(
     process: Process, request: Mapping[str, object], our_end: Callable[[mirror.Peer], int]
 ) -> int | None:
-    """None if the node's end stopped first. Its exit code then says why."""
+    """Runs our end of a sync, and returns its count of files.
+
+    It returns None if the node's end stopped first, whose exit code then says why.
+    """
     peer = mirror.Peer(process.stdout, process.stdin)
     try:
         peer.sink.write(_PROGRAM)

@@ -1,4 +1,4 @@
-"""A port on this machine's loopback that leads to a port on a node."""
+"""Forwards a port on this machine's loopback to a port on a node."""
 
 import errno
 import selectors
@@ -106,7 +106,7 @@ class Tunnel:
             link.close()
 
     def _complain(self, reason: str) -> None:
-        """Once, since a browser tries again and again."""
+        """Warns that the port leads nowhere, only once, since a browser tries again and again."""
         if reason != self._complaint:
             self._complaint = reason
             log.warning("port %d leads nowhere just now: %s", self.port, reason)

@@ -1,4 +1,4 @@
-"""Commands through the user's own OpenSSH client, so that all of their `~/.ssh/config` holds."""
+"""Runs commands through the user's own OpenSSH client, so that all their `~/.ssh/config` holds."""
 
 import os
 import pwd
@@ -51,7 +51,7 @@ class UserSshConnection(Connection):
         return [*_ssh(self._host, "-t" if tty else "-T"), self._in_sh(action)]
 
     def close(self) -> None:
-        """Nothing is held open between commands."""
+        """Does nothing, since nothing is held open between commands."""
 
     def _start(self, arguments: list[str], on_stderr: Sink | None = None) -> Process:
         try:
@@ -62,7 +62,7 @@ class UserSshConnection(Connection):
             ) from error
 
     def _in_sh(self, command: str) -> str:
-        """The login shell may be fish or csh."""
+        """Wraps the command in `sh -c`, since the login shell may be fish or csh."""
         return f"exec sh -c {shlex.quote(self._preamble + command)}"
 
     def _check(self, exit_code: int, said: str) -> None:
@@ -71,7 +71,7 @@ class UserSshConnection(Connection):
 
 
 def host_name(host: str) -> str:
-    """What an alias stands for."""
+    """Returns the host name that an alias stands for."""
     resolved = subprocess.run(_ssh(host, "-G"), capture_output=True, text=True, check=False).stdout
     settings = dict(line.partition(" ")[::2] for line in resolved.splitlines())
     return settings.get("hostname", host)
