@@ -1,1 +1,1 @@
-"""Ray's system settings, profiles of them, and a drill that measures each profile."""
+"""Provides ray's system settings, profiles of them, and a drill that measures each profile."""

@@ -1,4 +1,4 @@
-"""A throwaway Ray cluster on loopback, which touches nothing of the user's own Ray."""
+"""Runs a throwaway Ray cluster on loopback, which touches nothing of the user's own Ray."""
 
 import json
 import os
@@ -17,7 +17,10 @@ _LONGEST_TEMP_DIR = 20  # Ray's sockets lie deep inside it, and a socket's path 
 
 
 def sealed_environment(folder: Path) -> dict[str, str]:
-    """For a Ray that contacts nobody, keeps its files in `folder`, and has its true defaults."""
+    """Returns the variables for a Ray that contacts nobody and has its true defaults.
+
+    That Ray keeps its files in `folder`.
+    """
     # Without this file the head asks the metadata address for its cloud, even with reports off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {

@@ -8,7 +8,7 @@ from gpufleet.ray_config.recorded import recorded
 
 
 def header_of(version: str) -> Path | None:
-    """Returns None when the recorded Ray is that version, and no header is needed."""
+    """Returns this version's header, or None if there is none and the recorded Ray will do."""
     name = f"ray-{version}-config-def.h"
     if (header := _find(version, name)) or recorded().version == version:
         return header

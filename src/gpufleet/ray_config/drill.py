@@ -18,7 +18,7 @@ _ROUND_SECONDS = 1.5
 def run_drill(
     configs: Mapping[str, Mapping[str, Value]], faults: Sequence[Fault], rounds: int
 ) -> tuple[str, list[Result]]:
-    """Ray's version, and a result for each system config.
+    """Runs the drill, and returns Ray's version and a result for each system config.
 
     Whatever needs the processor is done by one cluster at a time. Only the waiting overlaps.
     """

@@ -1,4 +1,4 @@
-"""The process that starts one drill's cluster, is its driver, and harms its workers.
+"""Starts one drill's cluster, acts as its driver, and harms its workers, in a process of its own.
 
 Each line of stdin names a method of Executor and gives its arguments. Each gets a line in reply.
 """
@@ -56,7 +56,7 @@ class Victim:
         self._call.add_done_callback(self._note_call)
 
     def advance(self, is_alive: bool) -> bool:
-        """Whether there is no more to learn."""
+        """Moves the fault on, and tells whether there is no more to learn."""
         outcome, now = self.outcome, self._elapsed()
         if not is_alive and outcome.declared_dead_after is None:
             outcome.declared_dead_after = now

@@ -45,7 +45,10 @@ def type_named(tokens: Sequence[str]) -> str | None:
 
 
 def evaluate(tokens: Sequence[str], kind: str | None, earlier: Mapping[str, Any]) -> Any:
-    """`earlier` has the defaults of other settings, which this one may call."""
+    """Returns the value of an expression, or None if it cannot be worked out.
+
+    `earlier` has the defaults of other settings, which this one may call.
+    """
     try:
         return _cast(kind, _Parser(tokens, earlier).whole())
     except (ValueError, TypeError, ArithmeticError, IndexError, RecursionError):

@@ -1,4 +1,4 @@
-"""The forms in which a system config reaches Ray."""
+"""Writes a system config in the forms in which it reaches Ray."""
 
 import json
 import re
@@ -12,7 +12,10 @@ _LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 
 
 def as_variables(config: Mapping[str, Value]) -> str:
-    """For a shell's `eval`. Ray reads an empty variable as a list of one empty name."""
+    """Returns the config as lines for a shell's `eval`.
+
+    An empty list is unset, since Ray reads an empty variable as a list of one empty name.
+    """
     return "".join(
         f"unset RAY_{name}\n"
         if value == []

@@ -69,7 +69,7 @@ def _setting(tokens: list[_Token], earlier: dict[str, Any]) -> Setting:
 
 
 def _spelled(tokens: list[_Token]) -> str:
-    """On one line, without comments."""
+    """Returns the tokens' text on one line, without comments."""
     ends = [tokens[0].start(), *(token.end() for token in tokens)]
     return "".join(
         " " * (token.start() > end) + token[0] for token, end in zip(tokens, ends, strict=False)

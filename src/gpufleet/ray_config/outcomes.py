@@ -1,4 +1,4 @@
-"""What a drill does to a worker, and what came of it."""
+"""Describes what a drill does to a worker, and what came of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class DrillResult:
 
     @property
     def is_false_death(self) -> bool:
-        """A worker that would have come back was given up, or its work was."""
+        """Tells whether a worker that would have come back was given up, or its work was."""
         is_unharmed = self.declared_dead_after is None and self.call_answered_after is not None
         return self.kind == "stall" and not is_unharmed
 

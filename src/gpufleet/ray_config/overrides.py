@@ -12,7 +12,7 @@ _EDITED = "value_for_this_mode"
 
 
 def read_overrides(path: Path, catalog: Catalog) -> dict[str, str]:
-    """Raises InvalidFile with every error."""
+    """Returns the settings in a file, or raises InvalidFile with every error."""
     document = read_document(path)
     if not isinstance(document.data, dict | None):
         document.complain((), "must map the names of Ray's settings to values")
@@ -47,7 +47,10 @@ def _text(name: str, entry: Any, catalog: Catalog) -> str:
 
 
 def _worked_out(name: str, text: str, catalog: Catalog) -> str:
-    """A .conf file copies the header's C++, so people write `100 * 1024` and `"text"` in it."""
+    """Returns the value of a C++ expression as text, or else the text as it is.
+
+    A .conf file copies the header's C++, so people write `100 * 1024` and `"text"` in it.
+    """
     kind = catalog.settings[name].type if name in catalog.settings else None
     tokens = [match["token"] for match in TOKEN.finditer(text) if match["token"]]
     if kind == "string" and text.startswith('"'):

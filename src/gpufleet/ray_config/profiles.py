@@ -1,4 +1,7 @@
-"""How long Ray waits for a silent node. docs/reference/ray.md has the drill that chose these."""
+"""Sets how long Ray waits for a silent node.
+
+docs/reference/ray.md has the drill that chose these.
+"""
 
 from collections.abc import Mapping
 
@@ -30,7 +33,9 @@ PROFILES: Mapping[str, Mapping[str, int]] = {
 def system_config(
     mode: str, overrides: Mapping[str, str], catalog: Catalog | None = None
 ) -> dict[str, Value]:
-    """The object for `ray start --head --system-config`. Raises BadInput with every error.
+    """Returns the object for `ray start --head --system-config`.
+
+    It raises BadInput with every error.
 
     With no catalog, overrides are checked against the recorded Ray.
     """

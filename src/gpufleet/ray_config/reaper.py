@@ -1,4 +1,4 @@
-"""A script that runs a command, and leaves nothing of it behind: `reaper.py FOLDER COMMAND...`.
+"""Runs a command as `reaper.py FOLDER COMMAND...`, and leaves nothing of it behind.
 
 It must lead a session of its own. The end comes when nobody holds the other end of its stdin,
 which is so however its parent dies. Frozen and orphaned processes are ended like any other.

@@ -1,4 +1,4 @@
-"""A drill's results, as rows and as JSON."""
+"""Presents a drill's results as rows and as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

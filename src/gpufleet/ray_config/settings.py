@@ -1,4 +1,4 @@
-"""What one Ray's settings are, and whether a value suits one of them."""
+"""Describes what one Ray's settings are, and whether a value suits one of them."""
 
 import math
 import re
@@ -55,7 +55,10 @@ class Catalog:
     version: str | None = None
 
     def typed(self, name: str, text: str) -> Value:
-        """Raises ValueError for what this Ray would abort on, or misread."""
+        """Parses a setting's value.
+
+        Raises ValueError for what this Ray would abort on or misread.
+        """
         if name not in self.settings:
             raise ValueError(self._why_unknown(name))
         try:
@@ -74,7 +77,10 @@ class Catalog:
 
 
 def parse_value(kind: str | None, text: str) -> Value:
-    """Raises ValueError with what was expected. With no type, the text's looks decide."""
+    """Parses a value of this type, or raises ValueError with what was expected.
+
+    With no type, the form of the text decides.
+    """
     word = text.strip()
     kind = kind or _apparent_type(word)
     if kind == "string":
@@ -98,7 +104,7 @@ def parse_value(kind: str | None, text: str) -> Value:
 
 
 def as_text(value: Value) -> str:
-    """As Ray reads it from a variable."""
+    """Returns the value as Ray reads it from a variable."""
     if isinstance(value, list):
         return ",".join(value)
     return str(value).lower() if isinstance(value, bool) else str(value)
