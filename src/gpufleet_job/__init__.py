@@ -1,4 +1,4 @@
-"""The library that a job imports. It runs in the job's own Python, and needs no other package."""
+"""Provides what a job imports. It runs in the job's own Python, and needs no other package."""
 
 TYPE_CHECKING = False  # each Python of a job may import this package as it starts
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Checkpoints for a training loop of your own."""
+"""Provides checkpoints for a training loop of your own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The processes that train together. Without `torch.distributed`, this process is the only one."""
+"""Links the processes that train together. Without `torch.distributed`, there is only this one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`checkpoint.trainer: huggingface` adds a callback to each call of `Trainer.train`."""
+"""Adds a callback to each call of `Trainer.train`, for `checkpoint.trainer: huggingface`."""
 
 from __future__ import annotations
 
@@ -171,7 +171,10 @@ class _Commits(TrainerCallback):  # type: ignore[misc]
         )
 
     def _delete_what_rank_0_has_deleted(self) -> None:
-        """`save_total_limit` acts on one node, and the others' shards would pile up."""
+        """Deletes the checkpoints on this node that rank 0 no longer has.
+
+        `save_total_limit` acts on one node, and the others' shards would pile up.
+        """
         if dist := group.distributed():
             kept = [{path.name for path in self._folder.glob("checkpoint-*")}]
             dist.broadcast_object_list(kept, 0)
@@ -204,7 +207,10 @@ class _Commits(TrainerCallback):  # type: ignore[misc]
         trainer.log = log
 
     def _restore_callbacks(self, state: Any) -> None:
-        """Early stopping, for one, would otherwise forget how long it has waited."""
+        """Gives the callbacks their saved attributes.
+
+        Early stopping, for one, would otherwise forget how long it has waited.
+        """
         for callback in self._trainer.callback_handler.callbacks:
             saved = state.stateful_callbacks.get(type(callback).__name__)
             if isinstance(saved, dict):

@@ -99,7 +99,10 @@ def join_lightning(launching_class: Any) -> None:
 
 
 def _leave_the_launch_to_lightning() -> None:
-    """torchrun has started one process for the node, and the script asks for more."""
+    """Removes torchrun's variables if it has started only one process for the node.
+
+    The script asks for more, which Lightning then starts.
+    """
     if os.environ.get("LOCAL_WORLD_SIZE") == "1":
         for name in ("TORCHELASTIC_RUN_ID", "LOCAL_WORLD_SIZE", "LOCAL_RANK", "RANK", "WORLD_SIZE"):
             os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""`checkpoint.trainer: lightning` adds a callback to each call of `Trainer.fit`.
+"""Adds a callback to each call of `Trainer.fit`, for `checkpoint.trainer: lightning`.
 
 A script's own checkpoints may hold only weights, or be of a moment that Lightning cannot resume
 from exactly. So each is followed by one of ours, which is the one that a job resumes from.
@@ -50,7 +50,10 @@ def attach(trainer_class: Any) -> None:
 
 
 def _new_callback(package: str) -> Any:
-    """Lightning is published under two names, each with a `Callback` of its own."""
+    """Returns our callback for this package.
+
+    Lightning is published under two names, each with a `Callback` of its own.
+    """
     base = importlib.import_module(package).Callback
     return type("GpufleetCommits", (_Commits, base), {"_package": package})()
 
@@ -160,7 +163,7 @@ class _Commits:
         self._is_due, self._awaits_commit, self._batches = False, True, batches
 
     def _commit(self, trainer: Any) -> None:
-        """Comes a moment after the save, when that step's metrics have reached the loggers."""
+        """Commits a moment after the save, when that step's metrics have reached the loggers."""
         if not self._awaits_commit:
             return
         self._awaits_commit = False

@@ -1,4 +1,4 @@
-"""What Lightning leaves out of a checkpoint: running metrics, and its loggers' files."""
+"""Saves what Lightning leaves out of a checkpoint: running metrics, and its loggers' files."""
 
 from __future__ import annotations
 
