@@ -1,4 +1,4 @@
-"""Failures that are reported to the user as a message, without a traceback."""
+"""Defines the failures that are reported to the user as a message, without a traceback."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ class BadInput(GpufleetError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A clause to append to a message, or "" when nothing is close."""
+    """Returns a clause to append to a message, or "" when nothing is close."""
     from difflib import get_close_matches
 
     by_lower = {name.lower(): name for name in known}

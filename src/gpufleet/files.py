@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files that survive a crash."""
+"""Reads text as people save it, and writes files that survive a crash."""
 
 import errno
 import os
@@ -18,7 +18,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def read_text(path: Path, max_mib: int) -> str:
-    """The text of a UTF-8, UTF-16 or Windows-1252 file, with its line ends as they are."""
+    """Returns the text of a UTF-8, UTF-16 or Windows-1252 file, with its line ends as they are."""
     try:
         with path.open("rb") as file:
             data = file.read((max_mib << 20) + 1)
@@ -44,7 +44,7 @@ def decode(data: bytes) -> str:
 
 @contextmanager
 def atomic_writer(path: Path, *, mode: int = 0o666, replace: bool = True) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole and durable, or not at all.
+    """Yields a file that appears at `path` whole and durable, or not at all.
 
     With `replace=False`, an existing file wins and FileExistsError is raised.
     """
@@ -64,7 +64,7 @@ def atomic_writer(path: Path, *, mode: int = 0o666, replace: bool = True) -> Ite
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replace a file's content, keeping its permissions and any symlink that leads to it."""
+    """Replaces a file's content, keeping its permissions and any symlink that leads to it."""
     target = path.resolve()
     with atomic_writer(target) as file:
         if target.exists():
@@ -73,7 +73,10 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def make_folders(folder: Path) -> None:
-    """A synced file is only as durable as the folders that lead to it."""
+    """Makes a folder and its parents durably.
+
+    A synced file is only as durable as the folders that lead to it.
+    """
     if not folder.is_dir():
         make_folders(folder.parent)
         folder.mkdir(exist_ok=True)
@@ -81,7 +84,7 @@ def make_folders(folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Whatever is there, if anything. A symlink's target is left alone."""
+    """Removes whatever is at the path, if anything. A symlink's target is left alone."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif os.path.lexists(path):
@@ -89,7 +92,10 @@ def remove(path: Path) -> None:
 
 
 def make_removable(top: Path) -> None:
-    """Jobs leave read-only folders behind, as Go's module cache does."""
+    """Gives the owner full rights on every folder below `top`.
+
+    Jobs leave read-only folders behind, as Go's module cache does.
+    """
     for parent, folders, _ in os.walk(top):
         for path in (Path(parent, name) for name in folders):
             if not path.is_symlink():
@@ -103,7 +109,7 @@ def sync(path: Path) -> None:
 
 
 def sync_all(root: Path, paths: Sequence[str]) -> None:
-    """Make a folder and these paths in it durable. Many are synced in one call, where Linux can."""
+    """Makes a folder and these paths in it durable, many in one call where Linux can."""
     if len(paths) > _SYNC_ONE_BY_ONE:
         with _opened(root) as descriptor:
             if _linux_call("syncfs", descriptor):
@@ -113,13 +119,13 @@ def sync_all(root: Path, paths: Sequence[str]) -> None:
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step. False where the system cannot."""
+    """Swaps two folders in one step, or returns False where the system cannot."""
     names = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
     return _linux_call("renameat2", *names, _RENAME_EXCHANGE)
 
 
 def _linux_call(name: str, *arguments: int | bytes) -> bool:
-    """False if this system or file system lacks the call."""
+    """Makes a Linux system call, and returns False if this system or file system lacks it."""
     import ctypes
 
     function = getattr(ctypes.CDLL(None, use_errno=True), name, None)

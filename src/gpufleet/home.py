@@ -1,4 +1,4 @@
-"""Where gpufleet keeps its own files on this machine, and who is using it."""
+"""Finds where gpufleet keeps its own files on this machine, and who is using it."""
 
 import getpass
 import os
@@ -18,7 +18,10 @@ def home() -> Path:
 
 
 def tools_dir() -> Path:
-    """Installed programs. Any number of homes share them, and they can be fetched again."""
+    """Returns the folder of installed programs.
+
+    Any number of homes share them, and they can be fetched again.
+    """
     return _xdg("XDG_CACHE_HOME", ".cache") / "gpufleet" / "tools"
 
 
@@ -43,8 +46,11 @@ def host_name() -> str:
 
 
 def is_this_host(name: str, *, ours: bool) -> bool:
-    """Tells whether a name is this machine's. Another may have an earlier one by now, so that
-    counts only on something that is `ours`, by its user's name."""
+    """Tells whether a name is this machine's.
+
+    Another machine may have one of its earlier names by now, so such a name counts only on
+    something that is `ours`, by its user's name.
+    """
     return name == socket.gethostname() or (ours and _note_of(name).is_file())
 
 

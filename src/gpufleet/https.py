@@ -13,7 +13,10 @@ def open_url(request: str | Request, timeout_seconds: float) -> Any:
 
 
 def _context() -> ssl.SSLContext | None:
-    """Returns None for the system's certificates. python.org's build for macOS has none."""
+    """Returns a TLS context with certifi's certificates, or None to use the system's.
+
+    python.org's build for macOS has none.
+    """
     paths = ssl.get_default_verify_paths()
     if not (paths.cafile or paths.capath):
         with suppress(ImportError):  # nodes have no certifi

@@ -1,4 +1,4 @@
-"""The limit on open files. A controller holds a connection to every node."""
+"""Raises the limit on open files, since a controller holds a connection to every node."""
 
 import resource
 from contextlib import suppress

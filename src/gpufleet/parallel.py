@@ -1,4 +1,4 @@
-"""Doing one thing for many nodes, stacks or regions at once."""
+"""Does one thing for many nodes, stacks or regions at once."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -11,7 +11,10 @@ _Result = TypeVar("_Result")
 
 
 def in_background(action: Callable[[], _Result]) -> Future[_Result]:
-    """Unlike an executor's threads, this one does not hold up the exit after Ctrl-C."""
+    """Runs the action in a thread, and returns its future.
+
+    Unlike an executor's threads, this one does not hold up the exit after Ctrl-C.
+    """
     future: Future[_Result] = Future()
 
     def work() -> None:
@@ -27,7 +30,10 @@ def in_background(action: Callable[[], _Result]) -> Future[_Result]:
 def each(
     action: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int = 64
 ) -> list[_Result]:
-    """The results in order. Every item gets its turn before the first error is raised."""
+    """Runs the action on the items in parallel, and returns the results in order.
+
+    Every item gets its turn before the first error is raised.
+    """
     slots = threading.Semaphore(at_once)
 
     def start(item: _Item) -> Future[_Result]:
@@ -43,7 +49,10 @@ def each(
 
 
 def drain(action: Callable[[_Item], object], items: Iterable[_Item], workers: int) -> None:
-    """Items are made only as workers come free, and none is started after the first error."""
+    """Runs the action on every item, in `workers` threads.
+
+    Items are made only as workers come free, and none is started after the first error.
+    """
     remaining, turn, stop = iter(items), threading.Lock(), threading.Event()
 
     def work() -> None:

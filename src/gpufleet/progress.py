@@ -1,4 +1,4 @@
-"""What gpufleet tells the user while it works. The CLI sends this logger to stderr."""
+"""Tells the user what gpufleet is doing while it works. The CLI sends this logger to stderr."""
 
 import logging
 import threading
@@ -13,7 +13,7 @@ REMINDER_SECONDS = 15
 
 @contextmanager
 def step(title: str) -> Iterator[None]:
-    """Announce a step, and remind the user of it for as long as it lasts."""
+    """Announces a step, and reminds the user of it for as long as it lasts."""
     started = time.monotonic()
     done = threading.Event()
 
@@ -59,7 +59,10 @@ def price(usd: float, simulated: bool) -> str:
 
 
 def show_progress() -> None:
-    """A launch is slow and costs money, so a script with no logging of its own hears of it."""
+    """Sends progress to stderr, unless the script has logging of its own.
+
+    A launch is slow and costs money, so the user must hear of it.
+    """
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler())
         log.propagate = False

@@ -32,7 +32,7 @@ TMUX = Tool("tmux", ("tmux >=3.3",), "-V", True)
 
 @cache
 def find(tool: Tool) -> Path:
-    """The user's own copy if there is one, or else ours."""
+    """Returns the user's own copy of a tool if there is one, or else ours, installed if need be."""
     search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     found = shutil.which(tool.program, path=search)
     return Path(found).absolute() if found else install(tool, tools_dir() / tool.program)
@@ -54,7 +54,7 @@ def install(tool: Tool, prefix: Path) -> Path:
 
 
 def link_into(folder: Path, tool: Tool) -> Path:
-    """Put the tool in `folder`, a virtual environment's `bin` for example."""
+    """Puts the tool in `folder`, a virtual environment's `bin` for example."""
     link = folder / tool.program
     if not link.exists():
         link.unlink(missing_ok=True)
