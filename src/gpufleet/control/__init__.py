@@ -1,1 +1,1 @@
-"""A run's life, as a state machine over its journal."""
+"""Drives a run through its life, as a state machine over its journal."""

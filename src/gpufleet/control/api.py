@@ -39,7 +39,7 @@ class Quote:
 
     @property
     def usd_per_hour(self) -> float | None:
-        """The price of all its nodes in the best place, or None if it would wait for a place."""
+        """Returns all its nodes' price in the best place, or None if it would wait for a place."""
         best = self.plan.proposal
         return best.offer.usd_per_hour * best.nodes if best else None
 

@@ -1,4 +1,4 @@
-"""How long to pause after each failure of something that is tried until it works."""
+"""Decides how long to pause after each failure of something that is tried until it works."""
 
 import math
 import time
@@ -23,7 +23,10 @@ class Backoff:
     is_reported: bool = False
 
     def after_a_failure(self, now: float) -> "Backoff":
-        """A try that went on for long was working, so its failure begins a new outage."""
+        """Returns the backoff that follows one more failure.
+
+        A try that went on for long was working, so its failure begins a new outage.
+        """
         if now - self.last_failure > LASTING_SECONDS:
             return Backoff(FIRST_PAUSE_SECONDS, now, now)
         return replace(self, pause=min(2 * self.pause, LONGEST_PAUSE_SECONDS), last_failure=now)

@@ -1,4 +1,4 @@
-"""What a run has cost: its machines, what stands beside them, and what it has moved. Pure."""
+"""Adds up a run's cost: its machines, what stands beside them, and what it has moved. Pure."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -83,7 +83,10 @@ class Bill:
         return machines + outliving + self.transfer_usd + self.other_usd
 
     def launching(self, started: LaunchStarted) -> "Bill":
-        """A second start with no refusal between is a resumed launch, which has been billing."""
+        """Returns the bill once a launch has started.
+
+        A second start with no refusal between is a resumed launch, which has been billing.
+        """
         earlier = self.launch.usd(self._capped(started.at)) if self.launch else 0
         launch = Meter(started.usd_per_hour, started.at)
         bill = replace(self.charged(earlier), launch=launch, stop_at=started.stop_at)

@@ -1,4 +1,4 @@
-"""The submitted code on the controller's machine, fetched once for all nodes and attempts."""
+"""Keeps the submitted code on the controller's machine, fetched once for all nodes and attempts."""
 
 import io
 import os
@@ -16,7 +16,7 @@ class CodeCopy:
         self._file.flush()
 
     def open(self) -> IO[bytes]:
-        """From the start, however many other threads are reading."""
+        """Returns a reader of the code from its start, however many other threads are reading."""
         return io.BufferedReader(_Reader(self._file))
 
     def close(self) -> None:

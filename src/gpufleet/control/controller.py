@@ -46,7 +46,10 @@ _TRIES_AFTER_A_FAULT = 3
 
 
 def control_lock(run: RunState) -> FileLock:
-    """Held by this machine's controller of a run. Across machines, the journal arbitrates."""
+    """Returns the lock that this machine's controller of a run holds.
+
+    Across machines, the journal arbitrates.
+    """
     return FileLock(home() / "locks" / f"{run.submitted.run_id}.lock")
 
 
@@ -85,7 +88,7 @@ class Controller:
         return replay(self._record.journal.events)
 
     def drive(self, until: Step | None = None) -> RunState:
-        """To the run's end, or up to a step. If this raises, the run may still bill."""
+        """Takes the run to its end, or up to a step. If this raises, the run may still bill."""
         journal = self._record.journal
         with control_lock(self.run):
             journal.catch_up()
@@ -99,7 +102,10 @@ class Controller:
         return self.run
 
     def _take_over(self, until: Step | None) -> None:
-        """Starts from the journal alone, so after an outage it does what a new controller would."""
+        """Takes the run's steps from where its journal stands.
+
+        It starts from the journal alone, so after an outage it does what a new controller would.
+        """
         if self._waits.lasting:  # nodes that hear from no controller can end themselves
             self._record.require_writable()
         with suppress(StoreLost):
@@ -118,7 +124,11 @@ class Controller:
                         self._append(steps.take(current))
 
     def _or_conclude(self, steps: Steps, current: Step) -> Event:
-        """Trouble before the first attempt ends the run. After it, there is work to save."""
+        """Takes a step and returns its entry, or the run's verdict if the step cannot be taken.
+
+        Trouble before the first attempt ends the run. After it there is work to save, so the step
+        is tried again.
+        """
         faults, backoff = 0, Backoff()
         while not (halted := self._stop_requests.halted()):
             secrets_of(self.run.job)  # without them, new nodes would bill and run nothing
@@ -165,7 +175,10 @@ class Controller:
         note_ended_nodes(events, self._record.store)
 
     def _through_outages(self, use_a_store: Callable[[], None], *, gives_up: bool = False) -> None:
-        """An entry whose reply was lost is recognised by its nonce, so repeating is safe."""
+        """Repeats a use of a store until it works.
+
+        An entry whose reply was lost is recognised by its nonce, so repeating is safe.
+        """
         backoff = Backoff()
         while True:
             try:

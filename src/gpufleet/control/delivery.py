@@ -1,4 +1,4 @@
-"""Where a controller puts a run's outputs."""
+"""Decides where a controller puts a run's outputs."""
 
 from pathlib import Path
 
@@ -23,5 +23,5 @@ class Delivery:
         return self.folder_of(trial)
 
     def before_entry(self, event: Event) -> Event:
-        """The entry to write in this one's place."""
+        """Returns the entry to write in this one's place."""
         return event

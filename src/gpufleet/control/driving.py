@@ -83,7 +83,10 @@ def leave_to(
 
 
 def _take_back(node: NewControllerNode, record: RunRecord | None, backend: Backend) -> None:
-    """Only warns, so as not to hide the error that led here."""
+    """Cancels the run, if there is one, and gives up its controller node.
+
+    It only warns of a failure, so as not to hide the error that led here.
+    """
     try:
         if record:
             record.request_cancel()

@@ -1,4 +1,4 @@
-"""The operator's part in a job's inputs: checking them, and sending what nodes cannot fetch."""
+"""Does the operator's part in a job's inputs: checks them, and sends what nodes cannot fetch."""
 
 import json
 import os
@@ -116,7 +116,10 @@ def _check(name: str, source: str) -> None:
 
 
 def _on_this_machine(item: Input) -> Path:
-    """Nodes never get the user's keys, so another cloud's bucket comes by way of the operator."""
+    """Returns an input's path on this machine, after mirroring it here if it is a bucket.
+
+    Nodes never get the user's keys, so another cloud's bucket comes by way of the operator.
+    """
     if "://" not in item.source:
         return Path(item.source)
     from gpufleet.store.mirror import mirror

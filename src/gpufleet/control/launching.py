@@ -61,7 +61,10 @@ def fleet_of(run: RunState, stack: Stack) -> Fleet:
 
 
 def place_to_avoid(here: Inventory, move: Move) -> Refusal:
-    """On demand in the same zone is no move, but it is a fallback when spot has run out."""
+    """Returns a refusal of the place that a move leaves.
+
+    On demand in the same zone is no move, but it is a fallback when spot has run out.
+    """
     zone = None if move.leave == "region" else here.zone
     scope = Scope(here.cloud, here.region, zone, market=None if move.now else here.market)
     return Refusal(scope, "the run is leaving it")
@@ -107,7 +110,10 @@ class RunLaunch:
         return self._launch(LaunchOptions(wait_seconds=RECOVERY_WAIT_SECONDS if wait else 0))
 
     def rebuild(self) -> FleetReady:
-        """With no node left, anywhere. A move that cannot be made is given up, not the run."""
+        """Launches the fleet anew, anywhere, when no node is left.
+
+        A move that cannot be made is given up, not the run.
+        """
         if move := self._run.move:
             try:
                 return self.only(move)
@@ -116,7 +122,10 @@ class RunLaunch:
         return self._launch(LaunchOptions(move=self._may_move, wait_seconds=RECOVERY_WAIT_SECONDS))
 
     def only(self, move: Move) -> FleetReady:
-        """With no node left, where the move allows. Raises NoPlace or NoMatch if it cannot."""
+        """Launches the fleet anew where the move allows, when no node is left.
+
+        Raises NoPlace or NoMatch if it cannot.
+        """
         run = self._run
         left = [run.inventory, *(rejection.fleet for rejection in run.rejections)]
         avoid = tuple(place_to_avoid(here, move) for here in left if here and not move.by_policy)
@@ -230,7 +239,10 @@ class RunLaunch:
         self._journal.append(LaunchRefused(reason=reason, usd=usd))
 
     def _ready(self, fleet: Inventory) -> FleetReady:
-        """Until now the machines were counted from the request. The cloud knows better."""
+        """Returns the entry for a fleet that is up, with the cloud's own launch times.
+
+        Until now the machines were counted from the request.
+        """
         try:
             cloud, ids = adapter_for(fleet.cloud, fleet.project), [node.id for node in fleet.nodes]
             billed_from = cloud.launch_times(fleet.region, ids)

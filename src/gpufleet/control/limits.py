@@ -1,4 +1,4 @@
-"""When a run's budget and deadline make its nodes stop. Pure."""
+"""Works out when a run's budget and deadline make its nodes stop. Pure."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def stop_time(run: RunState, now: float, added_usd_per_hour: float = 0) -> float | None:
-    """When the nodes must end themselves, for the limits to hold with no controller."""
+    """Returns when the nodes must end themselves, for the limits to hold with no controller."""
     budget, rate = run.job.limits.budget_usd, run.bill.steady_usd_per_hour + added_usd_per_hour
     spent_at = math.inf
     if budget and rate:
@@ -33,7 +33,10 @@ def stop_time_after_a_charge(run: RunState, now: float) -> float | None:
 
 
 def limit_reached(run: RunState, now: float) -> EndReason | None:
-    """From the moment at which the job must begin its last checkpoint."""
+    """Returns the limit that the run has reached, if any.
+
+    A limit counts from the moment at which the job must begin its last checkpoint.
+    """
     limit, budget = limit_for_nodes(run, now), run.job.limits.budget_usd
     if limit and limit.interrupt_in <= 0 and (run.bill.live_machines or run.bill.launch):
         return binding_limit(run, now + limit.end_in)
@@ -66,7 +69,7 @@ def binding_limit(run: RunState, stop_at: float) -> EndReason:
 
 
 def working_seconds(deadline: float) -> float:
-    """How much of a deadline passes before the job is told to save and stop."""
+    """Returns how much of a deadline passes before the job is told to save and stop."""
     until_shutdown = deadline - _shutdown_seconds(deadline)
     return until_shutdown - _last_checkpoint_seconds(until_shutdown)
 
@@ -76,16 +79,25 @@ def _deadline(run: RunState) -> float:
 
 
 def _teardown_usd(run: RunState, ends_at: float) -> float:
-    """Kept back from a budget: gateways and shared files take minutes to destroy."""
+    """Returns what to keep back from a budget for the teardown.
+
+    Gateways and shared files take minutes to destroy.
+    """
     seconds = min(max(ends_at - run.submitted.at, 0) * 0.2, 600)
     return run.bill.teardown_usd_per_hour * seconds / 3600
 
 
 def _shutdown_seconds(run_seconds: float) -> float:
-    """Kept back from a limit: a shutdown takes a moment, and the expiry timer ticks at 30 s."""
+    """Returns the time to keep back from a limit.
+
+    A shutdown takes a moment, and the expiry timer ticks at 30 s.
+    """
     return min(max(run_seconds * 0.02, 1), 45)
 
 
 def _last_checkpoint_seconds(run_seconds: float) -> float:
-    """Like a notice. Short runs get less, so that most of their money goes on work."""
+    """Returns the time that a job gets for its last checkpoint, as with a notice.
+
+    Short runs get less, so that most of their money goes on work.
+    """
     return min(max(run_seconds * 0.04, 2), 120)

@@ -1,4 +1,4 @@
-"""Whether a new run starts afresh, or carries on from an earlier run's checkpoints."""
+"""Decides whether a new run starts afresh, or carries on from an earlier run's checkpoints."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -41,9 +41,10 @@ class Inheritance:
 def inheritance(
     job: Job, last: RunState | None, change: str | None, wish: Wish
 ) -> Inheritance | None:
-    """Work is neither thrown away nor mixed with other code's unless the user says so.
+    """Returns the checkpoint that a new run resumes from, or None if it starts afresh.
 
-    `change` names what differs from the last run, if anything does.
+    Work is neither thrown away nor mixed with other code's unless the user says so. `change` names
+    what differs from the last run, if anything does.
     """
     named, must_ask = job.checkpoint.store, not (wish.resumes or wish.dry_run)
     if wish.fresh:

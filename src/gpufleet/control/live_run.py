@@ -1,4 +1,4 @@
-"""A run as its journal stands now, for threads that ask often."""
+"""Gives a run as its journal stands now, for threads that ask often."""
 
 import threading
 from collections.abc import Callable

@@ -44,7 +44,7 @@ class LogLines:
 
 
 def feed_stored(record: RunRecord, attempt: int, rank: int, lines: LogLines, skip: int = 0) -> None:
-    """Raises NotFound."""
+    """Feeds a rank's stored log to `lines`, less its first `skip` bytes. Raises NotFound."""
     with record.store.open(record.log_key(attempt, rank)) as text:
         while piece := text.read(1 << 18):
             lines.feed(piece[skip:])

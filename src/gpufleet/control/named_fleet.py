@@ -1,4 +1,4 @@
-"""The fleet that a job's or a stack's NAME stands for, and the way to its nodes."""
+"""Finds the fleet that a job's or a stack's NAME stands for, and connects to its nodes."""
 
 from typing import Self
 
@@ -35,7 +35,7 @@ class NamedFleet:
 
     @property
     def run(self) -> RunState | None:
-        """If the name is a job's."""
+        """Returns the run, if the name is a job's."""
         return replay(self._record.journal.events) if self._record else None
 
     @property
@@ -59,14 +59,14 @@ class NamedFleet:
         return nodes[rank]
 
     def nodes(self, ranks: tuple[int, ...]) -> list[Node]:
-        """All of them, if no rank is given."""
+        """Returns the nodes of these ranks, or all of them if no rank is given."""
         return [self.node(rank) for rank in sorted(set(ranks))] or list(self.inventory.nodes)
 
     def connection(self, rank: int) -> Connection:
         return self.access.connection(self.node(rank))
 
     def refresh(self) -> bool:
-        """Takes in any node that has been replaced. False once the run or the fleet has ended."""
+        """Takes in any replaced node, and tells whether the run or the fleet still lives."""
         if self._record:
             self._record.journal.catch_up()
         if run := self.run:

@@ -1,4 +1,4 @@
-"""What a NAME on the command line stands for: a job's run, or a stack."""
+"""Finds what a NAME on the command line stands for: a job's run, or a stack."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def find_unfinished_run(backend: Backend, name: str) -> RunRecord | None:
 
 
 def runs_on(stack: Stack) -> list[RunRecord]:
-    """The unfinished runs that use a stack's fleet."""
+    """Returns the unfinished runs that use a stack's fleet."""
     found = []
     for record in latest_runs(stack.backend.records):
         run = replay(record.journal.events)
@@ -76,8 +76,10 @@ def shares_its_fleet(run: RunState, stack: Stack) -> bool:
 
 
 def find_stack(backend: Backend, name: str) -> Stack | None:
-    """A stack that holds a fleet: the current project's, or a job's own. Any other project's must
-    be named in full, so that a name never lands on a colleague's fleet."""
+    """Returns the named stack, if it holds a fleet: the current project's, or a job's own.
+
+    Any other project's must be named in full, so that a name never lands on a colleague's fleet.
+    """
     for stack in _stacks_named(backend, name):
         if (state := stack.state()) and (state.fleets or state.interrupted):
             return stack
@@ -99,7 +101,10 @@ def _stacks_named(backend: Backend, name: str) -> Iterator[Stack]:
 
 
 def _is_its_jobs_last(record: RunRecord) -> bool:
-    """Says so, because an earlier run's id must not reach the fleet of a later run."""
+    """Tells whether this is its job's last run.
+
+    An earlier run's id must not reach the fleet of a later run.
+    """
     last = latest_run(record.store, record.name)
     return last is not None and last.number == record.number
 
@@ -119,7 +124,7 @@ class Ending:
 
 
 def what_down_ends(backend: Backend, name: str, *, sure_of_stack: bool) -> Ending | None:
-    """None if the name is known and nothing of it is up."""
+    """Returns what `down NAME` would end, or None if the name is known and nothing of it is up."""
     if record := find_unfinished_run(backend, name):
         return Ending(stack_of(backend, replay(record.journal.events)), [record], False)
     was_a_job = find_run(backend, name) is not None

@@ -38,7 +38,7 @@ def check_ports(job: Job) -> None:
 
 @contextmanager
 def forwarding(record: RunRecord, records: Store) -> Iterator[None]:
-    """Around a controller, which keeps `record` up to date."""
+    """Forwards the job's ports around a controller, which keeps `record` up to date."""
     if not replay(record.journal.events).job.ports:
         yield
         return
@@ -89,7 +89,10 @@ class _Forwarder:
                 self._try_to_open(forward)
 
     def _try_to_open(self, forward: Forward) -> None:
-        """A port that was taken since the check is no reason to leave a fleet without control."""
+        """Opens a port's tunnel, or warns once that the port is taken.
+
+        A port that was taken since the check is no reason to leave a fleet without control.
+        """
         tunnel = Tunnel(
             lambda: self._access.connection(0), forward.remote, forward.local, host=forward.host
         )

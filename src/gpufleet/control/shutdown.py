@@ -55,7 +55,10 @@ def is_left_by_a_controller_node(record: RunRecord) -> bool:
 
 
 def wind_up(backend: Backend, record: RunRecord, output: Path | None) -> RunState:
-    """What a controller node cannot do for a run that has finished. For any other run, nothing."""
+    """Fetches a finished run's outputs from the store, and destroys what its controller node left.
+
+    A controller node can do neither itself. For any other run this does nothing.
+    """
     run = replay(record.journal.events)
     if is_left_by_a_controller_node(record):
         run = outputs.fetch(record, run, output or output_folder(run))
@@ -64,7 +67,10 @@ def wind_up(backend: Backend, record: RunRecord, output: Path | None) -> RunStat
 
 
 def wind_up_the_last(backend: Backend, name: str) -> None:
-    """Before a new run takes the job's name, after which nobody would look for those outputs."""
+    """Winds up the job's last run if it is this user's, or else warns of outputs that it has left.
+
+    Call it before a new run takes the job's name, after which nobody would look for those outputs.
+    """
     last = latest_run(backend.records, name)
     if last is None:
         return

@@ -12,7 +12,7 @@ from gpufleet.store import Store
 
 
 def note_ended_nodes(journal: Sequence[Event], records: Store) -> None:
-    """For those that the journal's last entry ends."""
+    """Adds to the history the spot nodes that the journal's last entry ends."""
     event = journal[-1]
     if not isinstance(event, events.NodesEnded | events.NodesRetired | events.Released):
         return

@@ -1,4 +1,4 @@
-"""What a journal says about its run, and what must happen next. Pure.
+"""Works out what a journal says about its run, and what must happen next. Pure.
 
 The controller holds no state of its own, so any process can pick a run up where another left it.
 """
@@ -94,7 +94,7 @@ class RunState:
 
     @property
     def store(self) -> str | None:
-        """Where its newest checkpoints are."""
+        """Returns the store that holds the run's newest checkpoints."""
         used = (attempt.started.store for attempt in reversed(self.attempts))
         return next(filter(None, used), self.submitted.resumes_from)
 
@@ -104,7 +104,7 @@ class RunState:
 
     @property
     def running_on(self) -> Inventory | None:
-        """The fleet of an attempt that has not ended."""
+        """Returns the fleet of the attempt that has not ended, if there is one."""
         last = self.attempts[-1] if self.attempts else None
         return last.inventory if last and not last.ended else None
 
@@ -118,7 +118,7 @@ class RunState:
         return self.job.limits.max_attempts - (len(self.attempts) - moved + self.false_starts)
 
     def saves(self, last_saved_at: float | None) -> list[float | None]:
-        """For each attempt, the time of the checkpoint that outlived it."""
+        """Returns, for each attempt, the time of the checkpoint that outlived it."""
         return [*(attempt.started.saved_at for attempt in self.attempts), last_saved_at][1:]
 
     def usd(self, now: float) -> float:

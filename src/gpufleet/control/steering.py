@@ -1,4 +1,4 @@
-"""What a user can do to a job that is running: drill a preemption, move it, or have it save."""
+"""Acts on a running job for its user: drills a preemption, moves it, or has it save."""
 
 import time
 from collections.abc import Iterator
@@ -36,7 +36,10 @@ _POLL_SECONDS = 0.2
 def preempt(
     backend: Backend, record: RunRecord, rank: int, notice_seconds: float, *, sold_out: bool
 ) -> None:
-    """Really ends the machine. Like a cloud, it waits no longer than its notice."""
+    """Gives a node notice, and really ends its machine.
+
+    Like a cloud, it waits no longer than its notice.
+    """
     with _running(record) as (run, clients):
         if not 0 <= rank < len(clients):
             raise BadInput(f"there is no rank {rank}; the ranks are 0 to {len(clients) - 1}")
@@ -61,7 +64,7 @@ def preempt(
 
 
 def request_move(backend: Backend, record: RunRecord, to: str | None) -> None:
-    """The job is stopped only if some other place looks open."""
+    """Asks the run's controller to move it. The job is stopped only if another place looks open."""
     run = _require_running(record)
     _refuse_a_sweep(run, "migrate")
     stack, move = stack_of(backend, run), Move(leave="zone", to=to, now=True)

@@ -1,4 +1,4 @@
-"""What each step of a run does. Any of them may be repeated, and each gives one journal entry."""
+"""Carries out each step of a run. Any of them may be repeated, and each gives one journal entry."""
 
 import threading
 import time
@@ -79,11 +79,14 @@ class Steps(ExitStack):
             return steps[current](run)
 
     def on_taking_over(self) -> Event | None:
-        """What the journal must hear before the run's limits are judged."""
+        """Returns the entry that the journal needs before the run's limits are judged, if any."""
         return None
 
     def after_a_preemption(self) -> Event | None:
-        """A node that is taken away before the job starts is no fault of the job's."""
+        """Returns the entry for any nodes that were taken away before the job started.
+
+        Their loss is no fault of the job's.
+        """
         run = replay(self._record.journal.events)
         in_recovery = run.attempts and not run.attempts[-1].cleared
         with suppress(GpufleetError):

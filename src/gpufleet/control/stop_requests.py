@@ -1,4 +1,4 @@
-"""Why a run should stop or move now: a limit, Ctrl-C, or a request from any machine."""
+"""Tells why a run should stop or move now: a limit, Ctrl-C, or a request from any machine."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""Which store a run's nodes commit to, in each place that it comes to."""
+"""Decides which store a run's nodes commit to, in each place that it comes to."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +18,10 @@ from gpufleet.store import StoreError, open_store
 
 
 def store_for(run: RunState, stack: Stack, fleet: Inventory) -> str | None:
-    """Returns None where the nodes have no role that could be given a bucket, as in a pool."""
+    """Returns the store that the fleet's nodes commit to.
+
+    Returns None where the nodes have no role that could be given a bucket, as in a pool.
+    """
     named = run.job.checkpoint.store
     if named and is_within_reach(named, fleet.cloud):
         return named
@@ -31,7 +34,10 @@ def store_for(run: RunState, stack: Stack, fleet: Inventory) -> str | None:
 
 
 def is_within_reach(store: str, cloud: Cloud) -> bool:
-    """Nodes never get the user's keys, so one cloud's cannot use the other's buckets."""
+    """Tells whether a cloud's nodes can use the store.
+
+    Nodes never get the user's keys, so one cloud's cannot use the other's buckets.
+    """
     if buckets := provider_of(cloud).buckets:
         return store.startswith(f"{buckets.scheme}://")
     return provider_of(cloud).simulated or "://" in store

@@ -101,7 +101,10 @@ class Submission:
         )
 
     def unfinished(self) -> RunRecord | None:
-        """This user's own. A colleague's run of the same name is never resumed or cancelled."""
+        """Returns this user's unfinished run of the job, if there is one.
+
+        Raises for a colleague's run of the same name, which is never resumed or cancelled.
+        """
         if self._last is None or (run := replay(self._last.journal.events)).finished:
             return None
         if run.submitted.owner != owner():
@@ -140,7 +143,10 @@ class Submission:
             refuse_a_store_that_would_die(self.job, self.job.fleet.clouds)
 
     def inheritance(self, wish: Wish) -> Inheritance | None:
-        """A sweep inherits trial by trial, and keeps that in `trial_plan`."""
+        """Returns the checkpoint that the new run resumes from, if any.
+
+        A sweep inherits trial by trial, and keeps that in `trial_plan`.
+        """
         last = self._run_to_carry_on(wish)
         change = self.change_since(last) if last else None
         if store := self.job.checkpoint.store:
@@ -168,7 +174,7 @@ class Submission:
         return any(_mentions_commit(path) for path in sources)
 
     def plan(self, catalog: Path | None = None, wait_seconds: float = 0) -> RunPlan:
-        """Creates nothing."""
+        """Returns where the run would go and at what price. It creates nothing."""
         if self.job.stack:
             up = live_inventory(self.stack)
             refuse_a_store_that_would_die(self.job, (up.cloud,))
@@ -309,7 +315,7 @@ class Submission:
 
     @cached_property
     def _snapshot(self) -> tuple[IO[bytes], str]:
-        """The packed code, and a fingerprint of it and the job."""
+        """Returns the packed code, and a fingerprint of it and the job."""
         packed = tempfile.TemporaryFile()  # noqa: SIM115
         digest = snapshot.pack(self.job.work_dir, self._files, packed)
         # Without work_dir's path, so that a colleague's checkout is the same job.

@@ -1,4 +1,4 @@
-"""The command that gives the user's terminal to a node."""
+"""Builds the command that gives the user's terminal to a node."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ from gpufleet.remote.local import LocalConnection
 def terminal_for(
     name: str, rank: int, command: str | None, *, attach: bool, tty: bool
 ) -> tuple[list[str], dict[str, str]]:
-    """A program's arguments and environment."""
+    """Returns the arguments and environment of a program that gives the terminal to a node."""
     with NamedFleet(name) as fleet:
         node = fleet.node(rank)
         if attach:

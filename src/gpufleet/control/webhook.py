@@ -35,7 +35,7 @@ def check_webhook() -> None:
 
 
 def news_of(run: RunState, now: float) -> list[Message]:
-    """All that there has been to tell so far, under ids that any controller would give. Pure."""
+    """Returns every message that is due so far, under ids that any controller would give. Pure."""
     usd, budget = run.usd(now), run.job.limits.budget_usd
     told: list[tuple[str, str, str]] = []
     for last, this in zip(run.attempts, run.attempts[1:], strict=False):
@@ -72,7 +72,7 @@ def _stuck(run: RunState, entry: int, why: str) -> Message:
 def reporting(
     run: Callable[[], RunState], lasting_waits: Mapping[int, str] | None = None
 ) -> Iterator[None]:
-    """Of what happens within the block. A URL that fails never holds the run up.
+    """Tells the webhook what happens within the block. A URL that fails never holds the run up.
 
     The block adds to `lasting_waits` why it cannot go on, under the journal entry that is due.
     """

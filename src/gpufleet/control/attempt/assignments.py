@@ -1,4 +1,4 @@
-"""What each node is told to do in an attempt."""
+"""Works out what each node is told to do in an attempt."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""The controller's side of the agent's calls, for one attempt on one node."""
+"""Makes the controller's calls to the agent, for one attempt on one node."""
 
 import base64
 import json
@@ -63,7 +63,10 @@ class AgentClient:
         return None
 
     def log_as_seen(self) -> IO[bytes] | None:
-        """All that `watch` has brought, if it began at the start: a lost node's only log."""
+        """Returns all the log that `watch` has brought, if it began at the start.
+
+        It is a lost node's only log.
+        """
         if self._seen:
             self._seen.seek(0)
         return self._seen
@@ -103,7 +106,7 @@ class AgentClient:
         self._offset, self._seen = -log_bytes, None
 
     def watch(self, *, follow: bool = True) -> Iterator[bytes | RankState]:
-        """Pieces of the log, and states. Called again, it goes on where it broke off."""
+        """Yields pieces of the log, and states. Called again, it goes on where it broke off."""
         with self._call("watch", {"offset": self._offset, "follow": follow}) as frames:
             for line in frames:
                 if not line.endswith(b"\n"):
@@ -165,5 +168,5 @@ class AgentClient:
 
 
 def clients_for(run: RunState, access: FleetAccess) -> list[AgentClient]:
-    """For the run's last attempt."""
+    """Returns a client for each node of the run's last attempt."""
     return [AgentClient(access, node, run, len(run.attempts)) for node in access.inventory.nodes]

@@ -41,7 +41,10 @@ class OutputsLost(Exception):
 
 
 def require_stored_outputs(client: AgentClient) -> None:
-    """Keeps an earlier checkpoint's outputs from passing for those of a success."""
+    """Raises OutputsLost if the rank has a store, and its outputs are not in it.
+
+    This keeps an earlier checkpoint's outputs from passing for those of a success.
+    """
     if client.artifacts and not client.artifacts.open_outputs():
         raise OutputsLost(client.rank)
 
@@ -51,13 +54,19 @@ def submitted_here(run: RunState) -> bool:
 
 
 def output_folder(run: RunState) -> Path:
-    """The submitter's path means nothing on a colleague's machine."""
+    """Returns the folder on this machine that the run's outputs go to.
+
+    It is the submitter's path only on the submitter's machine: on a colleague's that means nothing.
+    """
     theirs = DEFAULT_OUTPUTS.absolute() / run.submitted.run_id
     return run.submitted.output if submitted_here(run) else theirs
 
 
 def collect(run: RunState, record: RunRecord, access: FleetAccess, output: Path) -> Collected:
-    """Raises unless every node has given what it has, or is gone and has nothing to give."""
+    """Keeps every rank's log, and fetches its outputs to `output`.
+
+    Raises unless every node has given what it has, or is gone and has nothing to give.
+    """
     job, ended = run.job, {}
     if job.outputs:
         set_aside(rank_folders(output), run.submitted.run_id)
@@ -99,13 +108,16 @@ def from_the_node(run: RunState, record: RunRecord, client: AgentClient, target:
 def from_the_store(
     run: RunState, record: RunRecord, client: AgentClient, target: Path
 ) -> list[str]:
-    """The same, for a node that is gone."""
+    """Does what `from_the_node` does, from the store, for a node that is gone."""
     _copy_stored_log(record, client)
     return _stored_outputs(run, client, target) if run.job.outputs else []
 
 
 def keep_logs(run: RunState, record: RunRecord, access: FleetAccess) -> None:
-    """Of an attempt that another will follow. Recovery does not wait for a node's log."""
+    """Keeps the logs of an attempt that another will follow.
+
+    Recovery does not wait for a node's log.
+    """
     ending = run.attempts[-1].ended
     assert ending
 
@@ -119,7 +131,10 @@ def keep_logs(run: RunState, record: RunRecord, access: FleetAccess) -> None:
 
 
 def dismiss(run: RunState, access: FleetAccess) -> None:
-    """For nodes that outlive the run. One that does not answer tidies up in its own time."""
+    """Dismisses the agents of nodes that outlive the run.
+
+    One that does not answer tidies up in its own time.
+    """
 
     def tell(client: AgentClient) -> None:
         with suppress(GpufleetError):

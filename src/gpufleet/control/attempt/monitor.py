@@ -58,7 +58,10 @@ class AttemptDriver:
         outage: StoreOutage | None = None,
         reinstall: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`reinstall` puts the agent on the nodes again, and tells whether it could."""
+        """Prepares to follow the run's last attempt.
+
+        `reinstall` puts the agent on the nodes again, and tells whether it could.
+        """
         self._run, self._record, self._reinstall = run, record, reinstall
         self._clients = clients_for(run, access)
         self._logs = [LogLines(client.node.rank, show) for client in self._clients]
@@ -75,7 +78,10 @@ class AttemptDriver:
     def drive(
         self, code: Callable[[], CodeCopy], halt: Callable[[], EndReason | None]
     ) -> AttemptEnded:
-        """`halt` is asked often, and stops the job by naming a reason."""
+        """Takes the attempt to its end, and returns how it ended.
+
+        `halt` is asked often, and stops the job by naming a reason.
+        """
         for client in self._clients:
             self._in_background(partial(self._follow, client, None if halt() else code))
         self._in_background(self._watch_liveness)

@@ -1,4 +1,4 @@
-"""What the ranks of an attempt report, and what that means for the attempt. Pure."""
+"""Works out what the reports of an attempt's ranks mean for the attempt. Pure."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -75,7 +75,10 @@ class StopOrder(NamedTuple):
 
 
 def may_run(ranks: Sequence[RankState]) -> bool:
-    """`run` waits for the slowest `setup`, or its rendezvous could time out."""
+    """Tells whether every rank is ready for `run`, and none has ended.
+
+    `run` waits for the slowest `setup`, or its rendezvous could time out.
+    """
     return all(rank.address and not rank.over for rank in ranks)
 
 
@@ -127,7 +130,10 @@ def _cause(ranks: Sequence[RankState], halted: EndReason | None) -> AttemptEnded
 
 
 def last_word(stored: RankState | None, phase: Phase) -> RankState:
-    """For a node that is gone. A failure that it stored as it died may be the death's doing."""
+    """Returns the final state of a rank whose node is gone.
+
+    A failure that it stored as it died may be the death's doing.
+    """
     if stored and (stored.saved or (stored.phase == "ended" and stored.interrupted)):
         return RankState.of({**vars(stored), "phase": "ended"})
     return RankState(phase, transfer_usd=stored.transfer_usd if stored else 0)

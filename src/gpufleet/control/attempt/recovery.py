@@ -35,7 +35,10 @@ def ranks_that_ended(run: RunState) -> set[int]:
 
 
 def endings(run: RunState) -> dict[int, MachineState]:
-    """For each rank that has ended, by the cloud's word. Raises CloudError if it gives none."""
+    """Returns the state of each rank that the cloud says has ended.
+
+    Raises CloudError if the cloud gives no answer.
+    """
     if not run.inventory or not (nodes := live_nodes(run)):
         return {}
     fleet, now = run.inventory, time.time()
@@ -46,7 +49,7 @@ def endings(run: RunState) -> dict[int, MachineState]:
 
 
 def meant_to_end(run: RunState, stack: Stack, lost: Collection[int]) -> str | None:
-    """Why these nodes must not be replaced: their end was the user's wish."""
+    """Returns why these nodes must not be replaced, if their end was the user's wish."""
     fleet = run.attempts[-1].inventory
     if not run.owns_fleet and not ((state := stack.state()) and state.machines):
         return f"the stack {stack.name} was destroyed"
@@ -57,7 +60,7 @@ def meant_to_end(run: RunState, stack: Stack, lost: Collection[int]) -> str | No
 
 
 def self_ended(clients: Sequence[AgentClient]) -> dict[str, float]:
-    """When, for the machines that ended themselves while no controller was there to see it."""
+    """Returns when each machine ended itself, if it did while no controller was there to see it."""
     stored = zip(clients, each(AgentClient.stored_state, clients), strict=True)
     return {c.node.id: state.node_ended_at for c, state in stored if state and state.node_ended_at}
 

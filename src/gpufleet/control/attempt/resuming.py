@@ -16,7 +16,7 @@ class CannotResume(GpufleetError):
 
 
 def hand_over(run: RunState, store: str | None) -> Checkpoint | None:
-    """The checkpoint that the next attempt resumes from, which is in `store` once this returns."""
+    """Puts the checkpoint that the next attempt resumes from in `store`, and returns it."""
     attempt, source = attempt_name(run.submitted.run_id, len(run.attempts) + 1), run.store or store
     if source is None:
         return None
@@ -45,7 +45,10 @@ def hand_over_usd(run: RunState, store: str | None, checkpoint: Checkpoint | Non
 
 
 def newest_checkpoint(run: RunState) -> Checkpoint | None:
-    """For a report, which a store that cannot be read must not spoil."""
+    """Returns the run's newest checkpoint, or None if the store cannot be read.
+
+    It is for a report, which such a store must not spoil.
+    """
     try:
         lineage = run.submitted.lineage
         found = Repository(run.store).checkpoints(lineage, final=True) if run.store else []
@@ -55,7 +58,7 @@ def newest_checkpoint(run: RunState) -> Checkpoint | None:
 
 
 def bring_home(run: RunState) -> float:
-    """The last checkpoint goes to the store that the job names, if the run has left that cloud.
+    """Copies the last checkpoint to the store that the job names, if the run has left that cloud.
 
     Returns what that cost.
     """

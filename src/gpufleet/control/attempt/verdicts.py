@@ -1,4 +1,4 @@
-"""What the end of an attempt means to the user. Pure."""
+"""Says what the end of an attempt means to the user. Pure."""
 
 from gpufleet.control.state import RECOVERABLE, Attempt, RunState
 from gpufleet.progress import counted
@@ -45,7 +45,7 @@ def cause_of(attempt: Attempt) -> str:
 
 
 def conclusion(run: RunState) -> Concluded:
-    """For a run whose last attempt has ended, and which no other will follow."""
+    """Returns the verdict on a run whose last attempt has ended, and which no other will follow."""
     ending = run.attempts[-1].ended
     assert ending
     verdict = verdict_on(ending)

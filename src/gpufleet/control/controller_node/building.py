@@ -129,7 +129,7 @@ class NewControllerNode:
             )
 
     def give_up(self, own: RunRecord | None) -> None:
-        """Spares a controller node that a racing submission has put to work."""
+        """Destroys the controller node, unless a racing submission has put it to work."""
         last = latest_run(self._stack.backend.records, self._key)
         if own or not (last and lock.is_held(last)):
             with step(f"Destroying {self.name}"):
@@ -158,7 +158,10 @@ def _refuse(obstacles: Iterable[str]) -> None:
 
 
 def _await_its_role(connection: Connection, fleet: Inventory, cancel: Event) -> None:
-    """A controller that started sooner would be refused its fleet, and fail the run."""
+    """Waits until the controller node's role is in force.
+
+    A controller that started sooner would be refused its fleet, and fail the run.
+    """
     question = ["ready", fleet.cloud, *filter(None, [fleet.project])]
     deadline = time.monotonic() + _ROLE_PATIENCE_SECONDS
     for asked, pause in enumerate(doubling(1, _LONGEST_PAUSE_SECONDS)):
@@ -182,7 +185,10 @@ def _variables(backend: Backend, job: Job) -> dict[str, str]:
 
 
 def _call(connection: Connection, words: list[str], variables: Mapping[str, str] = {}) -> bytes:
-    """The variables go by stdin, since some are secrets."""
+    """Runs a `gpufleet controller-node` command on the node, and returns its output.
+
+    The variables go by stdin, since some are secrets.
+    """
     command = shlex.join([software.PYTHON, "-P", "-m", "gpufleet", "controller-node", *words])
     with connection.stream(command, json.dumps(variables).encode()) as output:
         return output.read()

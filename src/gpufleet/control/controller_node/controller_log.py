@@ -1,4 +1,4 @@
-"""What a controller node's controller prints. It goes to the store, where anyone may read it."""
+"""Stores what the controller prints on a controller node, so that anyone may read it."""
 
 import re
 from typing import IO
@@ -17,7 +17,10 @@ class ControllerLogWriter:
         self._pages, self._unsent = 0, b""
 
     def store_news(self) -> None:
-        """After a StoreError the same page goes again, since a reader may have it already."""
+        """Stores what the log has gained, page by page.
+
+        After a StoreError the same page goes again, since a reader may have it already.
+        """
         while page := self._unsent or self._file.read(_PAGE_BYTES):
             self._unsent = page
             self._record.write_page(self._pages, page)
@@ -33,7 +36,7 @@ class ControllerLogReader:
         self._pages = max(0, self._record.count_pages() - pages)
 
     def show_news(self, show: ShowLines) -> None:
-        """The job's lines go to `show`, and the controller's own to the log."""
+        """Shows new pages: the job's lines go to `show`, and the controller's own to the log."""
         for page in self._record.pages(self._pages):
             *lines, self._partial = (self._partial + page).split(b"\n")
             self._pages += 1

@@ -1,4 +1,4 @@
-"""A controller node holds its run for as long as the cloud says that it lives, and no longer."""
+"""Lets a controller node hold its run while the cloud says that the node lives, and no longer."""
 
 import time
 from contextlib import suppress
@@ -35,7 +35,7 @@ def has_a_live_machine(stack: Stack) -> bool:
 
 
 def _lives(where: ControllerNodeInfo | Placement, machine_id: str, created_at: float) -> bool:
-    """No answer is no proof that it has ended."""
+    """Tells whether a machine may still be alive. No answer is no proof that it has ended."""
     cloud = adapter_for(where.cloud, where.project)
     try:
         state = cloud.machine_states(where.region, [machine_id])[machine_id]
@@ -95,7 +95,10 @@ def dismiss(backend: Backend, record: RunRecord) -> None:
 
 
 def see_its_machine_gone(controller_node: ControllerNodeInfo) -> None:
-    """It may be deleting itself, and Google's provider fails if it vanishes in mid-destroy."""
+    """Ends the controller node's machine, and waits a while until it is gone.
+
+    It may be deleting itself, and Google's provider fails if it vanishes in mid-destroy.
+    """
     cloud, ids = (
         adapter_for(controller_node.cloud, controller_node.project),
         [controller_node.machine_id],
@@ -114,7 +117,10 @@ def see_its_machine_gone(controller_node: ControllerNodeInfo) -> None:
 
 
 def _await_its_last_words(record: RunRecord, controller_node: ControllerNodeInfo) -> None:
-    """After the journal's last entry it still has the webhook to tell, and its log to store."""
+    """Waits a while for the controller node of a finished run to end.
+
+    After the journal's last entry it still has the webhook to tell, and its log to store.
+    """
     if replay(events := record.journal.events).finished:
         while abs(time.time() - events[-1].at) < _LAST_WORDS_SECONDS and lives(controller_node):
             time.sleep(POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""A run's outputs, on their way from its controller node to the user by way of the store."""
+"""Carries a run's outputs from its controller node to the user, by way of the store."""
 
 import mmap
 import shutil
@@ -32,7 +32,10 @@ class ThroughTheStore(Delivery):
         self._record, self._run = record, LiveRun(record.journal)
 
     def send_on(self, trial: Trial) -> Path:
-        """The controller node's disk need not hold a whole sweep's."""
+        """Moves a trial's outputs to the store, and returns where the user will find them.
+
+        So the controller node's disk need not hold a whole sweep's.
+        """
         self._store(folder := self.folder_of(trial), _key_of(self._record, trial))
         shutil.rmtree(folder, ignore_errors=True)
         return Delivery(self._run().submitted.output).folder_of(trial)
@@ -47,7 +50,11 @@ class ThroughTheStore(Delivery):
         return event
 
     def _store(self, folder: Path, key: str) -> None:
-        """Mapped, since `write` would make a third copy, and take a full disk for an outage."""
+        """Stores a folder as a tar archive, if it exists.
+
+        The archive is mapped, since `write` would make a third copy, and take a full disk for an
+        outage.
+        """
         if folder.exists():
             with tempfile.TemporaryFile(dir=folder.parent) as packed:
                 with tarfile.open(fileobj=packed, mode="w") as archive:
@@ -81,7 +88,10 @@ def fetch(record: RunRecord, run: RunState, folder: Path) -> RunState:
 
 
 def as_fetched(record: RunRecord) -> RunState:
-    """The run with its outputs where they went. Its journal can only say where they were to go."""
+    """Returns the run with its outputs where they went.
+
+    Its journal can only say where they were to go.
+    """
     return _with_outputs_in(record.controller_node.fetched(), record, replay(record.journal.events))
 
 
@@ -98,7 +108,10 @@ def _with_outputs_in(folders: Mapping[str, Path], record: RunRecord, run: RunSta
 
 
 def _key_of(record: RunRecord, trial: Trial) -> str:
-    """For its last start. A controller node may have stored an earlier one's and died unheard."""
+    """Returns the key of the outputs of a trial's last start.
+
+    A controller node may have stored an earlier start's, and died before it told the journal.
+    """
     return record.controller_node.key_of_trial(trial.number, len(trial.starts))
 
 

@@ -52,7 +52,10 @@ def our_pulumi() -> str:
 
 
 def needed_versions(cloud: Cloud) -> dict[str, str]:
-    """Of everything that a controller node imports. Each cloud has an extra of its name."""
+    """Returns the version of every package that a controller node imports.
+
+    Each cloud has an extra of its name.
+    """
     found: dict[str, str] = {}
     wanted = list(_requirements("gpufleet", {cloud}))
     while wanted:

@@ -1,4 +1,4 @@
-"""Which jobs a controller node can drive, what it is, and what it changes in their fleets."""
+"""Decides which jobs a controller node can drive, what it is, and how it changes their fleets."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -50,7 +50,10 @@ def whereabouts(cloud: Cloud, project: str | None) -> dict[str, str]:
 
 
 def obstacles(job: Job, state_url: str, resumes_from: Sequence[str] = ()) -> Iterator[str]:
-    """A controller node has a role in one cloud, and nothing else of the user's."""
+    """Yields each reason why a controller node could not drive the job.
+
+    A controller node has a role in one cloud, and nothing else of the user's.
+    """
     fleet, cloud = job.fleet or Fleet(), cloud_of(job, state_url)
     terms, scheme, store = _hosts()[cloud]
     if not state_url.startswith(scheme):
@@ -80,7 +83,10 @@ def obstacles(job: Job, state_url: str, resumes_from: Sequence[str] = ()) -> Ite
 
 
 def controller_node_fleet(job: Job, state_url: str, resumes_from: Sequence[str] = ()) -> Fleet:
-    """The outputs pass through its disk, so that is as large as a node's."""
+    """Returns the fleet that describes the job's controller node.
+
+    The outputs pass through its disk, so that is as large as a node's.
+    """
     served, cloud = job.fleet or Fleet(), cloud_of(job, state_url)
     inherited = {"clouds", "regions", "disk_gib", "ssh_cidrs", "ssh_keys", "tags"}
     fleet = Fleet.model_validate(

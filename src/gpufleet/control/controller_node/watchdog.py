@@ -24,12 +24,15 @@ _CONTROLLER_LOG_SECONDS = 5
 
 
 def folder_for(run_id: str) -> Path:
-    """Where the node's idle check looks for an attempt that is alive."""
+    """Returns the folder where the node's idle check looks for an attempt that is alive."""
     return Path.home() / ROOT / "runs" / run_id / "controller"
 
 
 def node_ref(run_id: str) -> None:
-    """Starts the watch apart from this login. It inherits the variables, and no file has them."""
+    """Starts the watchdog apart from this login.
+
+    It inherits the variables, and no file has them.
+    """
     (folder := folder_for(run_id)).mkdir(parents=True, exist_ok=True)
     with (folder / "controller.log").open("ab") as controller_log:
         subprocess.Popen(
@@ -55,7 +58,10 @@ def watch(record: RunRecord) -> None:
 
 
 def _end(controller_node: ControllerNodeInfo | None) -> None:
-    """By asking the cloud first: on GCP a machine that only powers off keeps its disk."""
+    """Ends this node.
+
+    It asks the cloud first: on GCP a machine that only powers off keeps its disk.
+    """
     try:
         if controller_node:
             cloud = adapter_for(controller_node.cloud, controller_node.project)

@@ -1,4 +1,4 @@
-"""The places that the policy may send a run to: one machine at a time in each zone and market."""
+"""Lists the places that the policy may send a run to: one machine at a time per zone and market."""
 
 import math
 import time
@@ -29,11 +29,11 @@ class Places:
         self._surveyed_at = -math.inf
 
     def __getitem__(self, name: str) -> Estimate:
-        """As it was last offered, even if a later survey no longer has it."""
+        """Returns a site's estimate as it was last offered, even if a later survey lacks it."""
         return self._offered[name]
 
     def open_to(self, run: RunState) -> dict[str, Estimate]:
-        """By site name."""
+        """Returns the places that the run may go to now, by site name."""
         if time.monotonic() - self._surveyed_at > _FRESH_SECONDS:
             self._refresh(run)
         places = {name: machines[0] for name, machines in self._machines.items()}
@@ -50,7 +50,7 @@ class Places:
         return next((each for each in there if each.offer.place == offer.place), None)
 
     def refused(self, name: str) -> None:
-        """The site's next best machine has its turn."""
+        """Notes a refusal at a site, so that its next best machine has its turn."""
         if name in self._machines:
             self._machines[name].rotate(-1)
 

@@ -1,4 +1,4 @@
-"""The conditions of a run on a cloud: the wall clock, live prices, and probes that bill."""
+"""Supplies a run's conditions on a cloud: the wall clock, live prices, and probes that bill."""
 
 import math
 import threading
@@ -65,7 +65,10 @@ class RealConditions(Conditions):
         )
 
     def admit(self, action: Action, cancel: threading.Event) -> bool:
-        """A running job is stopped only for a place that has just given nodes to a probe."""
+        """Tells whether the action may go ahead, and probes its place if the job is running.
+
+        A running job is stopped only for a place that has just given nodes to a probe.
+        """
         assert action.site
         run = self._run()
         if not run.running_on:
@@ -114,7 +117,10 @@ class RealConditions(Conditions):
 def _within_budget(
     run: RunState, places: list[Estimate], seconds: float, now: float
 ) -> list[Estimate]:
-    """A running job never leaves for a place where the budget would stop it."""
+    """Returns the places that the budget can pay for, or all if none can be and no job runs.
+
+    A running job never leaves for a place where the budget would stop it.
+    """
     left = (run.job.limits.budget_usd or math.inf) - run.usd(now)
     affordable = [each for each in places if _run_usd(run, each.offer, seconds) <= left]
     return affordable if affordable or run.running_on else places

@@ -1,4 +1,4 @@
-"""A trace played to a real job on the local cloud.
+"""Plays a trace to a real job on the local cloud.
 
 The trace's clock stands still while nodes are really launched and released, and the trace's own
 restart time is charged in their place. So the moves are the same at any speed, on any machine.
@@ -72,7 +72,7 @@ class ReplayedConditions(Conditions):
 
 
 def as_a_rehearsal(job: Job) -> Job:
-    """Under another name and in the local store, so that the real job's runs are left alone."""
+    """Returns the job under another name and in the local store, to leave its real runs alone."""
     checkpoint = job.checkpoint.model_copy(update={"store": None})
     return job.model_copy(update={"name": f"{job.name[:57]}-replay", "checkpoint": checkpoint})
 
@@ -92,7 +92,10 @@ def problem_of(job: Job, replay: Replay) -> Problem:
 
 
 def write_catalog(job: Job, problem: Problem) -> Path:
-    """A local cloud with the trace's zones, and in each a machine that fits the job."""
+    """Writes a local cloud's catalog, and returns its folder.
+
+    It has the trace's zones, and in each a machine that fits the job.
+    """
     fleet, text = job.fleet or Fleet(), io.StringIO()
     gpu = (fleet.gpu[0].name, fleet.gpu[0].number) if fleet.gpu else ("", "")
     machine = ("sim.replay", *gpu, fleet.cpus or 4, fleet.memory_gib or 16)

@@ -1,4 +1,4 @@
-"""The steps of a run in which the deadline policy chooses every launch, move and wait."""
+"""Takes the steps of a run in which the deadline policy chooses every launch, move and wait."""
 
 import threading
 import time
@@ -77,7 +77,7 @@ class DeadlineSteps(Steps):
         return self._wait_for_a_place() or super()._launch(self._run())
 
     def _wait_for_a_place(self) -> events.FleetReady | None:
-        """None if a replay ends first."""
+        """Follows the policy until it has launched a fleet. Returns None if a replay ends first."""
         abort, fleets = self._stop_requests.abort, list[events.FleetReady]()
 
         def launch(action: Action) -> bool:
@@ -130,7 +130,7 @@ class DeadlineSteps(Steps):
                     log.warning("the deadline policy skips a step: %s", error)
 
     def _steer_once(self, done: threading.Event) -> bool:
-        """Whether the attempt is to end."""
+        """Takes one step of the policy, and tells whether the attempt is to end."""
         run = self._run()
         if self._conditions.let_a_step_pass(done):
             each(_give_notice, clients_for(run, self._last_fleet(run)))
@@ -190,7 +190,10 @@ class DeadlineSteps(Steps):
 
 
 def _move_under_way(run: RunState) -> Move | None:
-    """A launch that was cut off may be billing, so it is finished before anything is decided."""
+    """Returns the move that has been begun or asked for, if there is one.
+
+    A launch that was cut off may be billing, so it is finished before anything is decided.
+    """
     if run.bill.launch and run.decisions and (place := run.decisions[-1].place):
         return Move(to=place, by_policy=True)
     is_a_release = run.move and run.move.by_policy and not run.move.to

@@ -1,4 +1,4 @@
-"""How far a real run has come, and what a restart takes. Pure. Times are in seconds."""
+"""Estimates how far a real run has come, and what a restart takes. Pure. Times are in seconds."""
 
 from gpufleet.clouds import rented
 from gpufleet.control.limits import working_seconds
@@ -26,7 +26,10 @@ def refuse_an_impossible_deadline(job: Job) -> None:
 
 
 def launch_seconds(run: RunState) -> float:
-    """The slowest of the last few, from asking for nodes to the start of the job's own script."""
+    """Returns how long the slowest of the last few launches took.
+
+    A launch lasts from asking for nodes to the start of the job's own script.
+    """
     launches = (attempt.running.launch_seconds for attempt in run.attempts if attempt.running)
     measured = list(filter(None, launches))
     return max(measured[-_LAUNCHES_REMEMBERED:], default=_assumed_launch(run.job))
@@ -38,7 +41,10 @@ def step_seconds(job: Job) -> float:
 
 
 def work_done(run: RunState, now: float, last_saved_at: float | None) -> float:
-    """An attempt that has ended counts only up to the checkpoint that outlived it."""
+    """Returns the seconds of work that the run has done.
+
+    An attempt that has ended counts only up to the checkpoint that outlived it.
+    """
     done = 0.0
     for attempt, saved_at in zip(run.attempts, run.saves(last_saved_at), strict=True):
         if attempt.running:

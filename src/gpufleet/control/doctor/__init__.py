@@ -1,1 +1,1 @@
-"""`doctor --live`: small runs that try on a real account what no stand-in can show."""
+"""Implements `doctor --live`: small runs that try on a real account what no stand-in can show."""

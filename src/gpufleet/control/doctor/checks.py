@@ -1,4 +1,4 @@
-"""What `doctor --live` checks on a run. Each check returns what it saw, or raises why it failed."""
+"""Checks a run for `doctor --live`. Each check returns what it saw, or raises why it failed."""
 
 import logging
 import os
@@ -134,7 +134,7 @@ class RunChecks:
         return self._result_of("nccl")
 
     def destroy(self) -> str:
-        """Needs no node to answer, and tries twice."""
+        """Destroys the run's fleet. It needs no node to answer, and tries twice."""
         if not self.run.finished:
             try:
                 cancel_run(self._backend, self._record, self._show, discard_outputs=True)
@@ -185,7 +185,10 @@ class RunChecks:
         return last_line(done.stdout)
 
     def _await_the_end(self, rank: int, since: float, event: str) -> str:
-        """The node has run a job, so it is too old for the cloud to list it late."""
+        """Waits until the cloud says that a node is gone, and returns what was seen.
+
+        The node has run a job, so it is too old for the cloud to list it late.
+        """
         fleet, started, state = self._fleet, time.monotonic(), None
         cloud, machine = adapter_for(fleet.cloud, fleet.project), fleet.nodes[rank].id
         while time.monotonic() - started < SELF_END_SECONDS:
@@ -258,7 +261,7 @@ def check_a_run(kind: Kind, checks: RunChecks, cancel: Event) -> list[Check]:
 
 
 def blaming_the_storage(shared: list[Check]) -> list[Check] | None:
-    """If the fleet with shared storage could not be built, returns what to keep of its checks."""
+    """Returns what to keep of the checks of a fleet with shared storage, if it was not built."""
     needed = {stage.subject for stage in STAGES["shared"] if stage.is_needed}
     for check in shared:
         if check.subject in needed and check.verdict == "failed":

@@ -1,4 +1,4 @@
-"""The jobs that `doctor --live` runs, each on a small fleet of its own."""
+"""Writes the jobs that `doctor --live` runs, each on a small fleet of its own."""
 
 import json
 import os

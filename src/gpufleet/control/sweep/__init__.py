@@ -1,1 +1,1 @@
-"""Sweeps. Each trial is an ordinary one-node run, and a worker on each node looks after it."""
+"""Runs sweeps. Each trial is an ordinary one-node run, which a worker on its node looks after."""

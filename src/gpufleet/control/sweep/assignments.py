@@ -1,4 +1,4 @@
-"""What a sweep's workers and trials are told to do."""
+"""Works out what a sweep's workers and trials are told to do."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ def for_worker(run: RunState, node_ref: NodeRef) -> Assignment:
 
 
 def for_trial(run: RunState, trial: Trial) -> Assignment:
-    """For its last start. Only the worker may end the node."""
+    """Returns the assignment for a trial's last start. Only the worker may end the node."""
     started, run_id = trial.starts[-1].started, run.submitted.run_id
     work = assignment_for(as_trial(run, trial), 0)
     env = work.env | {"GPUFLEET_RUN_ID": run_id, "GPUFLEET_TRIAL": str(trial.number)}
@@ -41,7 +41,10 @@ def for_trial(run: RunState, trial: Trial) -> Assignment:
 
 
 def _as_one_of(count: int, work: Assignment) -> Assignment:
-    """They do not hear of one another's transfers, so each takes the others to move as much."""
+    """Returns the assignment with its share of the allowance for transfers, as one of `count`.
+
+    They do not hear of one another's transfers, so each takes the others to move as much.
+    """
     count = max(count, 1)
     return replace(
         work, spare_usd=work.spare_usd / count, seconds_per_usd=work.seconds_per_usd * count

@@ -1,4 +1,4 @@
-"""What the threads of a sweep's controller share."""
+"""Holds what the threads of a sweep's controller share."""
 
 import threading
 from collections.abc import Callable
@@ -42,7 +42,10 @@ class Context:
     _failure: BaseException | None = None
 
     def in_background(self, action: Callable[[], None]) -> Future[None]:
-        """The first thread that fails stops them all, as if the controller had died."""
+        """Runs an action in a thread.
+
+        The first thread that fails stops them all, as if the controller had died.
+        """
 
         def guarded() -> None:
             try:

@@ -33,7 +33,7 @@ class Dispatcher:
 
     @property
     def workers(self) -> list[Worker]:
-        """Of the nodes that still bill."""
+        """Returns the workers of the nodes that still bill."""
         with self._lock:
             return [
                 self._worker(node_ref) for node_ref in self._context.run().sweep.node_refs.values()
@@ -46,14 +46,17 @@ class Dispatcher:
 
     @property
     def outage(self) -> StoreError | None:
-        """One that a trial is waiting out."""
+        """Returns a store's error that a trial is waiting out, if there is one."""
         with self._lock:
             return next(
                 filter(None, (attempt.outage for attempt, _ in self._attempts.values())), None
             )
 
     def withdraw_the_spent(self) -> list[Worker]:
-        """Those that are lost, and the run's own that are idle. None gets another trial."""
+        """Retires and returns the workers that are lost, and the run's own that are idle.
+
+        None of them gets another trial.
+        """
         workers = self.workers
         with self._lock:
             run, busy = (

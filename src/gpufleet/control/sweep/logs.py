@@ -1,4 +1,4 @@
-"""A sweep's output: each node's setup and each trial, from the nodes or else the store."""
+"""Shows a sweep's output: each node's setup and each trial, from the nodes or else the store."""
 
 import time
 from collections.abc import Iterator
@@ -63,7 +63,10 @@ def show_sweep_logs(
     trial: int | None,
     has_a_key: bool = True,
 ) -> None:
-    """Asks each node in turn, because a connection cannot carry a stream for every trial."""
+    """Shows the logs of a sweep's nodes and trials.
+
+    It asks each node in turn, because a connection cannot carry a stream for every trial.
+    """
     current, readers = LiveRun(record.journal), dict[_Source, _Reader]()
     _check_choice(current(), rank, trial)
     if not has_a_key:
@@ -111,7 +114,7 @@ def _show(reader: _Reader, is_live: bool, follow: bool) -> None:
 
 
 def _sources(run: RunState) -> Iterator[tuple[_Source, bool]]:
-    """Each with whether its node still has the only whole copy."""
+    """Yields each log's source, with whether its node still has the only whole copy."""
     live = () if run.collected else run.sweep.node_refs.values()
     earlier: set[str] = set()
     for number, attempt in enumerate(run.attempts, 1):

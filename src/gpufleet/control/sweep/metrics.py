@@ -19,7 +19,7 @@ _LONGEST_TEXT = 200
 def read_metrics(
     folder: Path, fetched: Iterable[str], secrets: Collection[str] = ()
 ) -> tuple[dict[str, Metric], str]:
-    """The metrics, and what was wrong with them. Of several files, the topmost counts."""
+    """Returns the metrics, and what was wrong with them. Of several files, the topmost counts."""
     paths = [path for path in map(PurePosixPath, fetched) if path.name == METRICS_FILE]
     if not paths:
         return {}, ""
@@ -59,7 +59,10 @@ def _flattened(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 
 def _metric(value: Any, secrets: Collection[str]) -> Metric:
-    """What JSON readers would not take for a number, such as NaN, becomes text."""
+    """Returns a value as a metric.
+
+    What JSON readers would not take for a number, such as NaN, becomes text.
+    """
     if isinstance(value, str):
         return _text(value, secrets)
     if isinstance(value, float) and math.isfinite(value):
@@ -70,6 +73,6 @@ def _metric(value: Any, secrets: Collection[str]) -> Metric:
 
 
 def _text(text: str, secrets: Collection[str]) -> str:
-    """Fit for the journal, which holds no secret and no lone surrogate."""
+    """Returns the text cut to fit the journal, which holds no secret and no lone surrogate."""
     text = without_secrets(text, secrets).encode(errors="backslashreplace").decode()
     return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."

@@ -1,4 +1,4 @@
-"""Which trial goes where, and which nodes a sweep still needs. Pure."""
+"""Decides which trial goes where, and which nodes a sweep still needs. Pure."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Slot(NamedTuple):
 
 
 def free_slots(node_refs: Sequence[NodeRef], slots: int, taken: Collection[Slot]) -> Iterator[Slot]:
-    """On the fullest nodes first, so that the others fall idle and can be released."""
+    """Yields free slots, fullest nodes first, so that the others fall idle and can be released."""
     for node_ref in sorted(
         node_refs, key=lambda at: (-sum(slot_ref.node_ref == at for slot_ref in taken), at.rank)
     ):
@@ -36,14 +36,17 @@ def slots_per_node(run: RunState) -> int:
 
 
 def fleet_size(run: RunState) -> int:
-    """For a launch. A fleet that has nodes left keeps its ranks."""
+    """Returns how many nodes a launch asks for. A fleet that has nodes left keeps its ranks."""
     if run.inventory and run.bill.live_machines:
         return len(run.inventory.nodes)
     return max(nodes_for(run.job, len(run.sweep.unfinished)), 1)
 
 
 def is_worth_mending(run: RunState) -> bool:
-    """A mend brings back every missing rank, so each of them must have work waiting."""
+    """Tells whether the fleet's missing nodes should be replaced.
+
+    A mend brings back every missing rank, so in a run's own fleet each must have work waiting.
+    """
     assert run.inventory
     missing, slots = len(run.inventory.nodes) - len(run.sweep.node_refs), slots_per_node(run)
     unplaced = len(run.sweep.unfinished) - len(run.sweep.node_refs) * slots
@@ -51,14 +54,17 @@ def is_worth_mending(run: RunState) -> bool:
 
 
 def retirement(run: RunState, event: NodesRetired) -> NodesRetired:
-    """What those nodes would have cost buys the others time, unless they are to be replaced."""
+    """Returns the entry for retired nodes, with the stop time of those that are left.
+
+    What the retired would have cost buys the others time, unless they are to be replaced.
+    """
     after = advance(run, [event])
     later = None if is_worth_mending(after) else stop_time(after, event.at)
     return event.model_copy(update={"stop_at": later or run.bill.stop_at})
 
 
 def outcome(run: RunState) -> AttemptEnded:
-    """Of a sweep whose trials have all finished."""
+    """Returns the ending of a sweep whose trials have all finished."""
     codes = [trial.result.ending.exit_code for trial in run.sweep.those("failed") if trial.result]
     if codes:
         return AttemptEnded(reason="failed", exit_code=codes[0] or 1)

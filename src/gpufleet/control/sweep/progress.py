@@ -1,4 +1,4 @@
-"""What a journal says about a sweep's trials and nodes. Pure."""
+"""Works out what a journal says about a sweep's trials and nodes. Pure."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -40,7 +40,10 @@ class Trial:
 
     @property
     def has_new_output(self) -> bool:
-        """From this run. A start that leaves any is the trial's last."""
+        """Tells whether this run has left any output of the trial.
+
+        A start that leaves any is the trial's last.
+        """
         return any(ended and ended.output for _, ended in self.starts)
 
     def with_output_in(self, folder: Path) -> "Trial":

@@ -1,4 +1,4 @@
-"""What the user hears of trials as they come and go."""
+"""Tells the user of trials as they come and go."""
 
 from gpufleet.control.state import RECOVERABLE
 from gpufleet.control.sweep.progress import Sweep, Trial
@@ -18,7 +18,7 @@ _CAUSES: dict[EndReason, str] = {
 
 
 def why_it_failed(ending: AttemptEnded, limits: Limits) -> str:
-    """Empty where the exit code says it all."""
+    """Returns why a trial failed, or an empty string where the exit code says it all."""
     if ending.error:
         was_stopped = ending.reason in ("check-failed", "commit-failed")
         return f"it {'was stopped' if was_stopped else 'could not be started'}: {ending.error}"

@@ -1,4 +1,4 @@
-"""A sweep's table, with one row for each trial. Pure."""
+"""Builds a sweep's table, with one row for each trial. Pure."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""The steps in which a sweep differs from other runs.
+"""Takes the steps in which a sweep differs from other runs.
 
 Its attempt lasts for as long as its fleet gains no node, and the trials pay no heed to its end.
 """
@@ -73,7 +73,10 @@ class SweepSteps(Steps):
             raise
 
     def on_taking_over(self) -> Event | None:
-        """Nodes that ended themselves for want of a controller have not spent the budget."""
+        """Returns the entry that retires the nodes, if all ended themselves before a limit came.
+
+        Nodes that ended themselves for want of a controller have not spent the budget.
+        """
         run = self._context.run()
         if next_step(run) is not Step.SUPERVISE or not limit_reached(run, time.time()):
             return None
@@ -214,7 +217,10 @@ class SweepSteps(Steps):
         return events.Collected(output=self._output, ended=ended, transfer_usd=usd)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        """While the sweep is stopping."""
+        """Waits for a condition while the sweep is stopping.
+
+        Raises if a store or a node stays silent for too long.
+        """
         began = time.monotonic()
         while not condition():
             self._context.pause(ROUND_SECONDS)

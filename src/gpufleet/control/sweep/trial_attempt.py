@@ -141,7 +141,10 @@ class TrialAttempt:
         return reported()
 
     def _start(self, client: AgentClient) -> RankState | None:
-        """Returns its state only if it will never start."""
+        """Starts the trial, unless the sweep is stopping.
+
+        Returns its state only if it will never start.
+        """
         if order := self._context.stop_order:
             self.worker.call(partial(client.send, "stop", order._asdict()))
             return state if (state := self.worker.call(client.state)).over else None
@@ -149,7 +152,10 @@ class TrialAttempt:
         return self.worker.call(partial(client.send, "start", {"assignment": asdict(work)}))
 
     def _last_word(self, client: AgentClient) -> RankState:
-        """A failure may be the doing of the node's death, unless the node lived on after it."""
+        """Returns the final state of a trial whose node is gone.
+
+        A failure may be the doing of the node's death, unless the node lived on after it.
+        """
         node, stored = self.worker.state, client.stored_state()
         if stored and stored.exit_code:
             worker = self.worker.client.stored_state()
@@ -200,7 +206,10 @@ class TrialAttempt:
     def _fetch(
         self, view: RunState, client: AgentClient, folder: Path, state: RankState, *, is_saved: bool
     ) -> tuple[list[str], str]:
-        """The outputs' names, or else why not: a file that one trial spoilt must stop no other."""
+        """Fetches the trial's outputs, and returns their names, or else why it could not.
+
+        A file that one trial spoilt must stop no other.
+        """
         arguments = view, self._record, client, folder
         if not is_saved:
             try:

@@ -1,4 +1,4 @@
-"""Which trials a new run has to do, and which an earlier run has done already."""
+"""Decides which trials a new run has to do, and which an earlier run has done already."""
 
 from dataclasses import dataclass
 
@@ -29,13 +29,16 @@ class TrialPlan:
 
     @property
     def stores(self) -> list[str]:
-        """Those of the earlier runs, below which lie the checkpoints that it will resume from."""
+        """Returns the earlier runs' stores, which hold the checkpoints that it will resume from."""
         resuming = (trial.store for trial in self.trials if trial.result is None)
         return sorted({sweep_store(store) for store in resuming if store})
 
 
 def line_up(matrix: Matrix, last: RunState | None, unchanged: bool, wish: Wish) -> TrialPlan:
-    """Results are neither thrown away nor mixed with other code's unless the user says so."""
+    """Returns the plan of a new run's trials, with what it takes over from the last run.
+
+    Results are neither thrown away nor mixed with other code's unless the user says so.
+    """
     if wish.step is not None:
         raise BadInput("--from-step cannot be used with a sweep, whose trials have their own steps")
     anew = _trial_plan(matrix, [], 0, None)
@@ -72,7 +75,10 @@ def _carried(last: RunState, trial: Trial, wish: Wish) -> PlannedTrial:
 def _trial_plan(
     matrix: Matrix, earlier: list[PlannedTrial], numbered: int, lineage: str | None
 ) -> TrialPlan:
-    """A trial is known by its values, and keeps its number when the matrix changes."""
+    """Returns a plan with one trial for each combination of the matrix.
+
+    A trial is known by its values, and keeps its number when the matrix changes.
+    """
     known = {frozenset(trial.values.items()): trial for trial in earlier}
     trials = []
     for values in combinations(matrix):

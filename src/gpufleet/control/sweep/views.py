@@ -1,4 +1,4 @@
-"""A trial, and a node's worker, each seen as an ordinary run. Pure.
+"""Presents a trial, or a node's worker, as an ordinary run. Pure.
 
 So they are started, resumed and collected by the code that does so for any run.
 """
@@ -37,7 +37,7 @@ def as_worker(run: RunState, node_ref: NodeRef) -> RunState:
 
 
 def as_trial(run: RunState, trial: Trial) -> RunState:
-    """Its attempts are the trial's starts, each on a fleet of one node."""
+    """Returns a trial as a run whose attempts are its starts, each on a fleet of one node."""
     job, number = run.job, trial.number
     store = trial_store(job.checkpoint.store, number)
     changes = {

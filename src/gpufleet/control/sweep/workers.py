@@ -82,7 +82,11 @@ class Worker:
         self._context.in_background(self._watch_liveness)
 
     def call(self, action: Callable[[], _Result]) -> _Result:
-        """A call to a node that hangs may never return, so the caller does not wait for that."""
+        """Makes a call to the node, and returns its result.
+
+        Raises once the node has vanished. A call to a node that hangs may never return, so the
+        caller does not wait for that.
+        """
 
         def in_turn() -> _Result:
             with self._calls:
@@ -159,7 +163,7 @@ class Worker:
         return report["states"]
 
     def _note(self, state: RankState, trials: dict[str, Any]) -> None:
-        """A late reply must not bring back a node that has been given up."""
+        """Notes a poll's reply. A late one must not bring back a node that has been given up."""
         with self._hearing:
             if not self.vanished.is_set():
                 self.trials = {name: RankState.of(told) for name, told in trials.items()}
@@ -187,7 +191,10 @@ class Worker:
                 self._setup_lines = None
 
     def _set_the_timer(self, stop_at: float | None) -> None:
-        """What a released node would have cost buys the others more time."""
+        """Sets the node's expiry timer to a new stop time.
+
+        What a released node would have cost buys the others more time.
+        """
         if stop_at and stop_at != self._timer_set_to:
             [(path, text)] = (f for f in Expiry(stop_at=int(stop_at)).files().items() if f[1])
             # In one step, since a file that was left empty would mean no stop time at all.

@@ -1,4 +1,4 @@
-"""A run's output: from its nodes while they have it, and from the store afterwards."""
+"""Shows a run's output: from its nodes while they have it, and from the store afterwards."""
 
 import math
 import time
@@ -43,7 +43,7 @@ def show_logs(
 
 
 def _has_no_key(record: RunRecord) -> bool:
-    """Whether a controller node is at work on nodes that would refuse this user's key."""
+    """Tells whether a controller node is at work on nodes that would refuse this user's key."""
     if (controller_node := record.controller_node.read()) is None or not lock.is_held(record):
         return False
     fleet = replay(record.journal.events).job.fleet

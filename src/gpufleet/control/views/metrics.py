@@ -1,4 +1,4 @@
-"""What a watcher wants to know of a run beyond its status: GPU use, checkpoint and budget."""
+"""Reads what a watcher wants of a run beyond its status: GPU use, checkpoint and budget."""
 
 import statistics
 from concurrent.futures import Future
@@ -42,7 +42,10 @@ class MetricsReader:
         return Metrics(use, newest_checkpoint(run), run.job.limits.budget_usd)
 
     def _gpu_percent(self, fleet: Inventory | None, *, is_busy: bool) -> float | None:
-        """Our logins count as use, so they would keep an idle fleet from ending itself."""
+        """Returns the mean use of the fleet's GPUs, or None if it is unknown or must not be asked.
+
+        Our logins count as use, so they would keep an idle fleet from ending itself.
+        """
         if not (fleet and fleet.gpu) or (fleet.idle_timeout_seconds and not is_busy):
             return None
         found = [percent for node in fleet.nodes for percent in self._last_answer(fleet, node)]

@@ -1,4 +1,4 @@
-"""What has been spent, from the runs' journals and the stacks' histories.
+"""Adds up what has been spent, from the runs' journals and the stacks' histories.
 
 Nodes are priced as they were placed, and the rest at list prices. It is only an estimate.
 """
@@ -89,8 +89,9 @@ def _submitted_at(run: RunState) -> float:
 def stack_charges(
     name: str, history: Sequence[Update], now: float, *, has_files: bool = False
 ) -> Iterator[Charge]:
-    """Each `up` that succeeded bills from its start until the next, less what was destroyed.
+    """Yields a stack's charges, from its history.
 
+    Each `up` that succeeded bills from its start until the next, less what was destroyed.
     `has_files` says that the stack holds shared files now.
     """
     turns = [u for u in history if u.succeeded and u.kind in ("update", "destroy")]
@@ -126,7 +127,7 @@ def stack_charges(
 
 
 def totals(charges: Sequence[Charge]) -> dict[str, list[Total]]:
-    """Simulated dollars are never added to real ones."""
+    """Sums the charges by job, stack and month. Simulated dollars are never added to real ones."""
     sums: dict[str, dict[tuple[str, bool], float]] = {
         by: defaultdict(float) for by in ("jobs", "stacks", "months")
     }
@@ -147,7 +148,10 @@ def totals(charges: Sequence[Charge]) -> dict[str, list[Total]]:
 
 
 def _month_shares(started: float, ended: float) -> Iterator[tuple[str, float]]:
-    """In UTC, as the clouds bill."""
+    """Yields each month of a period, with its share of it.
+
+    Months are in UTC, as the clouds bill.
+    """
     moment = started
     while True:
         day = datetime.fromtimestamp(moment, UTC)

@@ -1,4 +1,4 @@
-"""Whatever still bills: unfinished runs, and fleets that are up."""
+"""Lists whatever still bills: unfinished runs, and fleets that are up."""
 
 import time
 from collections import Counter, defaultdict
@@ -172,7 +172,10 @@ def _fleet_status(
 def _hourly_of_run(
     run: RunState, state: StackState | None, nodes: Sequence[NodeStatus]
 ) -> dict[str, float]:
-    """Goes by the cloud, which knows of nodes that have ended themselves, except in mid-launch."""
+    """Returns what a run bills per hour now, by item.
+
+    Except in mid-launch it goes by the cloud, which knows of nodes that have ended themselves.
+    """
     bill = run.bill
     controller = {"controller": bill.controller.usd_per_hour} if bill.controller else {}
     if state and run.inventory and not bill.launch:

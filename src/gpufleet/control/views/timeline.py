@@ -1,4 +1,4 @@
-"""What became of a run's time and money, attempt by attempt. Pure."""
+"""Works out what became of a run's time and money, attempt by attempt. Pure."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,7 +51,10 @@ class Timeline:
 def timeline_of(
     run: RunState, now: float, last_saved_at: float | None, on_demand_usd_per_hour: float | None
 ) -> Timeline:
-    """`last_saved_at` is the time of the newest checkpoint, and the price is the fleet's."""
+    """Returns the run's timeline, with what it would have cost on demand.
+
+    `last_saved_at` is the time of the newest checkpoint, and the price is the fleet's.
+    """
     chapters, seconds = tuple(_chapters(run, now, last_saved_at)), run.seconds(now)
     on_demand = None
     if chapters and on_demand_usd_per_hour:
