@@ -1,1 +1,1 @@
-"""A fleet's life: select, deploy, tear down."""
+"""Selects a fleet's place, builds and deploys it, and tears it down."""

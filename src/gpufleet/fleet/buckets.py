@@ -1,4 +1,4 @@
-"""Where a fleet's checkpoints and outputs go, so that they outlive it.
+"""Decides where a fleet's checkpoints and outputs go, so that they outlive it.
 
 Each default bucket is a stack of its own. Whatever a killed or racing caller left of it, the next
 call looks at the cloud and carries on from there.
@@ -43,7 +43,7 @@ _PATIENCE_SECONDS = 180
 
 
 def default_store(stack: Stack, inventory: Inventory) -> str:
-    """The URL of the stack's part of its region's bucket, which its nodes can then reach."""
+    """Returns the URL of the stack's part of its region's bucket, and lets its nodes reach it."""
     if not provider_of(inventory.cloud).buckets:
         raise BadInput(f"a {inventory.cloud} fleet has no default bucket")
     if not inventory.identity:
@@ -64,14 +64,14 @@ def default_store(stack: Stack, inventory: Inventory) -> str:
 
 
 def granted_for(job: Job, fleet: Fleet) -> Fleet:
-    """The fleet, with nodes that reach the job's checkpoint store and may read its inputs."""
+    """Returns the fleet with nodes that may use the job's checkpoint store and read its inputs."""
     for source in job.inputs.values():
         fleet = granted(fleet, source, "read")
     return granted(fleet, job.checkpoint.store) if job.checkpoint.store else fleet
 
 
 def granted(fleet: Fleet, store_url: str, access: Literal["read", "write"] = "write") -> Fleet:
-    """The fleet, with nodes that may use a store of the user's. To write includes to delete.
+    """Returns the fleet with nodes that may use a store of the user's. To write includes to delete.
 
     A folder needs no grant, and nodes can get none in another cloud or at another endpoint.
     """
@@ -92,13 +92,19 @@ def granted(fleet: Fleet, store_url: str, access: Literal["read", "write"] = "wr
 
 
 def _is_ready(bucket: DefaultBucket, backend: Backend, cloud: HasBuckets) -> bool:
-    """The record says that it was finished, and the cloud that nobody has deleted it since."""
+    """Tells whether the bucket is ready for use.
+
+    The record must say that it was finished, and the cloud that nobody has deleted it since.
+    """
     finished = backend.records.get(_record(bucket)) is not None
     return finished and cloud.has_bucket(bucket.region, bucket.name)
 
 
 def _provide(bucket: DefaultBucket, backend: Backend, cloud: HasBuckets) -> None:
-    """Callers on this machine take turns. One elsewhere shows as an error, and is waited for."""
+    """Builds the bucket, unless another caller does so first.
+
+    Callers on this machine take turns. One elsewhere shows as an error, and is waited for.
+    """
 
     def once() -> None:
         if not _is_ready(bucket, backend, cloud):

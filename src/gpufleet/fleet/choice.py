@@ -89,7 +89,10 @@ def choose(
 
 
 def place_name(offer: Offer) -> str:
-    """As `only`, it admits this machine on this market in this zone, and nothing else."""
+    """Returns the name of an offer's place.
+
+    As `only`, it admits this machine on this market in this zone, and nothing else.
+    """
     parts = (offer.zone, offer.machine, offer.gpu, offer.market)
     return "/".join(str(part) for part in parts if part).lower()
 
@@ -135,7 +138,10 @@ def _consequences(offer: Offer, standing: Standing) -> list[str]:
 
 
 def _still_describes(old: Placement, offer: Offer, need: Need, tolerance: float) -> bool:
-    """Small drifts in price are left out of the file, so that it changes when something has."""
+    """Tells whether the old placement still describes the offer, and meets the need.
+
+    Small drifts in price are left out of the file, so that it changes when something has.
+    """
     drifted = abs(old.usd_per_hour - offer.usd_per_hour) > tolerance * offer.usd_per_hour
     return offer_of(old).place == offer.place and not drifted and not need.unmet_by(old)
 

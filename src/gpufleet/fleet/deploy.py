@@ -102,7 +102,10 @@ def deploy(
 
 @contextmanager
 def _turn(stack: Stack, cancel: threading.Event | None) -> Iterator[None]:
-    """Jobs that share a fleet may deploy at once, and would write the same files."""
+    """Holds this machine's lock on deploying to the stack.
+
+    Jobs that share a fleet may deploy at once, and would write the same files.
+    """
     lock = FileLock(home() / "deploys" / f"{stack.project}.{stack.name}.lock")
     while not lock.is_locked:
         if cancel and cancel.is_set():

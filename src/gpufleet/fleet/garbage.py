@@ -79,7 +79,10 @@ def _sweep(backend: Backend, name: Cloud, cloud: Account, found: Sweep) -> None:
 
 
 def _spare_files(name: Cloud, cloud: Account, found: Sweep) -> None:
-    """Nothing in the cloud tells kept files from scratch ones, so none are taken for garbage."""
+    """Moves a cloud's shared files from the orphans to the spared.
+
+    Nothing in the cloud tells kept files from scratch ones, so none are taken for garbage.
+    """
     for resource in cloud.files_among([r for r in found.orphans if r.cloud == name]):
         found.orphans.remove(resource)
         found.spared.append((resource, _UNLISTED_FILES))
@@ -104,7 +107,7 @@ def _sort_out(resources: list[Tagged], backend: Backend, cloud: Account, found: 
 
 
 def _claim(stack: Stack) -> frozenset[str] | str:
-    """The ids that a stack owns, or why that cannot be known."""
+    """Returns the ids that a stack owns, or why that cannot be known."""
     try:
         if stack.may_be_locked():
             return f"the stack {stack.name} is locked, or its backend does not say"
@@ -115,7 +118,7 @@ def _claim(stack: Stack) -> frozenset[str] | str:
 
 
 def hourly_costs(resources: Sequence[Tagged], catalog: Path | None) -> list[float | None]:
-    """None for a machine that the catalog does not price."""
+    """Returns each resource's cost per hour, or None for a machine with no price in the catalog."""
     prices = {}
     if clouds := {resource.cloud for resource in resources if resource.market}:
         try:

@@ -1,4 +1,4 @@
-"""What `up` may not do to a fleet that stands, unless it is told to."""
+"""Refuses changes that would harm a standing fleet, unless `up` is told to make them."""
 
 from collections.abc import Collection
 
@@ -18,7 +18,7 @@ _PINS = ("project", "zones", "image", *_IDENTITY)
 def placement_in_place(
     name: str, fleet: Fleet, live: Placement, wanted: Placement | None
 ) -> Placement:
-    """The placement that leaves a fleet where it is."""
+    """Returns the placement that leaves a fleet where it is. Raises if the fleet cannot stay."""
     moved = wanted and offer_of(wanted).place != offer_of(live).place
     if wanted and moved and not _resized_pool(live, wanted):
         raise BadInput(
@@ -32,7 +32,10 @@ def placement_in_place(
 
 
 def with_live_pins(wanted: Placement, live: Placement | None) -> Placement:
-    """A fleet that stays keeps every pin. One that moves within its cloud keeps its identity."""
+    """Returns the wanted placement with the pins that it takes from the live one.
+
+    A fleet that stays keeps every pin. One that moves within its cloud keeps its identity.
+    """
     if live is None or live.cloud != wanted.cloud:
         return wanted
     stays = offer_of(wanted).place == offer_of(live).place or _resized_pool(live, wanted)
@@ -54,7 +57,7 @@ def refuse_another_project(fleet: Fleet, live: Placement) -> None:
 
 
 def nodes_to_release(name: str, fleet: Fleet, standing: Standing, doomed: Collection[str]) -> int:
-    """How many nodes a smaller fleet gives up. Any other loss in `doomed` is refused."""
+    """Returns how many nodes a smaller fleet gives up. Any other loss in `doomed` is refused."""
     lost = [machine for machine in standing.machines if machine.urn in doomed]
     harms = []
     if replaced := sum(machine.rank < fleet.nodes for machine in lost):
@@ -77,5 +80,8 @@ def described(placement: Placement) -> str:
 
 
 def _resized_pool(live: Placement, wanted: Placement) -> bool:
-    """A pool's zone is named for its hosts, so it changes when a host is added or dropped."""
+    """Tells whether two placements are one pool, with hosts added or dropped at the end.
+
+    A pool's zone is named for its hosts, so it changes when a host is added or dropped.
+    """
     return bool(live.hosts and wanted.hosts) and all(map(str.__eq__, live.hosts, wanted.hosts))

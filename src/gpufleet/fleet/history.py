@@ -37,7 +37,10 @@ def note_launch(
 def note_lives(
     records: Store, offer: Offer, hours: Mapping[str, float], preempted: Collection[str] = ()
 ) -> None:
-    """For nodes that have ended: how long each ran, by its id. Saying so twice counts once."""
+    """Records how long spot nodes that have ended ran, by their ids.
+
+    Saying so twice counts once.
+    """
     lives = [
         Observation(
             id=machine_id,
@@ -54,7 +57,7 @@ def note_lives(
 
 
 def note_drill(records: Store, offer: Offer, machine_id: str) -> None:
-    """The user ends this node, so its loss must not count against the place."""
+    """Records that the user ends this node, so that its loss does not count against the place."""
     seen = Observation(
         id=machine_id, at=time.time(), source="drill", place=offer.place, outcome="held"
     )
@@ -62,7 +65,10 @@ def note_drill(records: Store, offer: Offer, machine_id: str) -> None:
 
 
 def _note(records: Store, observations: Sequence[Observation]) -> None:
-    """The local cloud's troubles are made up, and a pool is asked afresh every time."""
+    """Adds the observations of rented clouds to the history, and only warns if it cannot.
+
+    The local cloud's troubles are made up, and a pool is asked afresh every time.
+    """
     if real := [seen for seen in observations if seen.place[0] in rented()]:
         try:
             history.add(records, real)

@@ -1,4 +1,7 @@
-"""`up`: builds a fleet in the best place that will have it, and leaves nothing where none did."""
+"""Builds a fleet in the best place that will have it, and leaves nothing where none did.
+
+This is what `up` runs.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -75,7 +78,7 @@ class Launch:
 
     @property
     def may_be_billing(self) -> bool:
-        """After a failure: whether something was made and not cleaned up."""
+        """Tells, after a failure, whether something was made and not cleaned up."""
         return self._touched
 
     def run(self) -> Inventory:
@@ -133,7 +136,7 @@ class Launch:
         retry(once, NoPlace, round_pauses(deadline), on_retry=prepare_to_wait, sleep=self._pause)
 
     def _stay(self) -> None:
-        """A fleet that is up is mended or resized where it is."""
+        """Mends or resizes a fleet that is up, where it is."""
         live, name, nodes = self._standing.placement, self._stack.name, self._fleet.nodes
         assert live
         placement = placement_in_place(name, self._fleet, live, self._file.placement)
@@ -221,7 +224,10 @@ class Launch:
             self._approved = True
 
     def _build(self, placement: Placement) -> None:
-        """Raises TryElsewhere once whatever came up here has been released."""
+        """Builds the fleet in one place.
+
+        Raises TryElsewhere once whatever came up there has been released.
+        """
         assert self._state
         self._pause(0)  # the user may have cancelled during the survey
         local = not provider_of(placement.cloud).sdk and self._state.needs_no_plugin
@@ -256,7 +262,10 @@ class Launch:
                 raise
 
     def _note(self, placement: Placement, outcome: PlaceOutcome) -> None:
-        """Only new nodes from the open market say anything about a place."""
+        """Records a launch's outcome in the history, if it asked the open market for new nodes.
+
+        Only those say anything about a place.
+        """
         offer, running = offer_of(placement), self._standing.running
         kept = running.nodes if running and running.offer.place == offer.place else 0
         if (new := self._fleet.nodes - kept) > 0 and not self._is_reserved(placement):
@@ -335,7 +344,10 @@ class Launch:
         return len(new)
 
     def _has_landed(self) -> bool:
-        """A move deletes the old region last. A failure there must not cost the new fleet too."""
+        """Tells whether a move has its new fleet up, though the update did not finish.
+
+        A move deletes the old region last. A failure there must not cost the new fleet too.
+        """
         state, old = self._stack.state() or StackState(), {m.id for m in self._standing.machines}
         new = [
             f
@@ -372,7 +384,7 @@ class Launch:
         )
 
     def _refused_regions(self, spared: Sequence[str] = ()) -> list[str]:
-        """The URNs of the fleets that were begun in vain."""
+        """Returns the URNs of the fleets that were begun in vain."""
         stood = self._standing.placement
         wanted = (*spared, stood.region if stood else None)
         fleets = self._state.fleets if self._state else ()

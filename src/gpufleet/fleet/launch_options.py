@@ -1,4 +1,4 @@
-"""What a caller tells a launch, and what the launch asks in return."""
+"""Defines what a caller tells a launch, and what the launch asks in return."""
 
 import threading
 from collections.abc import Callable, Collection

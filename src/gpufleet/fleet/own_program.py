@@ -35,7 +35,7 @@ from gpufleet.stack.targeted import Targeted
 
 
 def is_own_program(project: Project, stack: str) -> bool:
-    """Tell whether the stack's fleet is declared in code, and not in its stack file."""
+    """Tells whether the stack's fleet is declared in code, and not in its stack file."""
     return stack not in project.stack_names() or not declares_a_fleet(project.stack_file(stack))
 
 
@@ -50,7 +50,7 @@ class Replacement:
         """After a failure: whether something was made and not cleaned up."""
 
     def run(self) -> Inventory:
-        """Return the fleet once it is whole. Raise NoPlace if its place has no room in time."""
+        """Returns the fleet once it is whole. Raises NoPlace if its place has no room in time."""
 
         def say(refusal: TryElsewhere, pause: float) -> None:
             log.info("%s\nTrying again in %s.", refusal, duration(pause))
@@ -101,7 +101,7 @@ class Replacement:
         raise GpufleetError(f"the stack {self._stack.name} no longer holds this run's fleet")
 
     def _lost(self, machines: Sequence[Machine]) -> list[Machine]:
-        """Return those that have ended for good. A stopped one may hold work, and stays."""
+        """Returns the machines that have ended for good. A stopped one may hold work, and stays."""
         ids, now = [machine.id for machine in machines], time.time()
         states = self._cloud.machine_states(self._was.region, ids) if ids else {}
         return [
@@ -112,7 +112,7 @@ class Replacement:
         ]
 
     def _release_all_but(self, kept: Sequence[Machine]) -> int:
-        """End the nodes that a failed update did make, and return their number."""
+        """Ends the nodes that a failed update did make, and returns their number."""
         ids = {machine.id for machine in kept}
         new = [machine for machine in self._fleet().machines if machine.id not in ids]
         self._release(new)
@@ -133,7 +133,7 @@ def _place(fleet: Placement | Inventory) -> tuple[object, ...]:
 
 
 def _unwanted(steps: Sequence[Mapping[str, Any]], fleet: BuiltFleet, nodes: int) -> str | None:
-    """Return how the steps would do more than restore the fleet, if they would."""
+    """Returns how the steps would do more than restore the fleet, if they would."""
     precious = {part.urn for part in (*fleet.machines, fleet.files) if part}
     for planned in steps:
         if planned["urn"] == fleet.urn and (new := planned.get("newState")):

@@ -1,4 +1,4 @@
-"""Whose a cloud resource is. What belongs to another state backend is never touched or copied."""
+"""Tells whose a cloud resource is. What is another state backend's is never touched or copied."""
 
 from gpufleet.clouds import CloudError, adapter_with, provider_of, rented
 from gpufleet.clouds.base import BACKEND_TAG, OWNER_TAG, PROJECT_TAG, STACK_TAG, Account, Tagged
@@ -15,7 +15,10 @@ def tags_of(stack: Stack, backend: str | None = None) -> dict[str, str]:
 
 
 def own_tags(stack: Stack, placement: Placement) -> dict[str, str] | None:
-    """None if the placement names another backend, whose resources could carry the same tags."""
+    """Returns the tags of the stack's resources, or None if the placement names another backend.
+
+    That backend's resources could carry the same tags.
+    """
     tags = tags_of(stack)
     return tags if placement.backend_id == tags[BACKEND_TAG] else None
 
@@ -29,7 +32,10 @@ def tagged_with(tags: dict[str, str], cloud: Account, *regions: str) -> list[Tag
 
 
 def refuse_if_up_elsewhere(stack: Stack, placement: Placement | None) -> None:
-    """A stack file that came from a colleague names their backend, and perhaps their fleet."""
+    """Raises if the stack's fleet is up under another state backend.
+
+    A stack file that came from a colleague names their backend, and perhaps their fleet.
+    """
     if placement is None or placement.cloud not in rented():
         return
     if placement.backend_id in (None, backend_id(stack.backend.records)):

@@ -30,7 +30,10 @@ def pinned(
     *,
     keep_identity: bool = False,
 ) -> Placement:
-    """Keeps every earlier pin that still applies: a new one would replace running nodes."""
+    """Returns the placement with its image, zones, project and identity pinned.
+
+    It keeps every earlier pin that still applies: a new one would replace running nodes.
+    """
     provider = provider_of(new.cloud)
     if provider.node == "folder":
         return new
@@ -82,7 +85,10 @@ def _zones(
 
 
 def is_ordinary_zone(zone: str) -> bool:
-    """Local Zones, such as usw2-lax1-az1, and AI zones have longer names and lack most services."""
+    """Tells whether a zone's name is that of an ordinary zone.
+
+    Local Zones, such as usw2-lax1-az1, and AI zones have longer names and lack most services.
+    """
     return re.fullmatch(r"[a-z0-9]+-az\d+|.*\d-[a-z]", zone) is not None
 
 
@@ -100,7 +106,10 @@ def _image(
 def _identity(
     old: Placement | None, fleet: Fleet, standing: Standing, records: Store, keep: bool
 ) -> dict[str, str | None]:
-    """A fleet that stands keeps its key. Any other gets the caller's, unless it admits them."""
+    """Returns the SSH key, owner and backend id to pin.
+
+    A fleet that stands keeps its key. Any other gets the caller's, unless it admits them.
+    """
     key, holder = operator_public_key(), owner()
     admitted = old if old and (keep or key in (old.ssh_key, *fleet.ssh_keys)) else None
     if kept := standing.placement or admitted:

@@ -18,7 +18,10 @@ from gpufleet.stack.state import StackState
 def record(
     file: StackFile, stack: Stack, state: StackState | None, pin: Callable[[], Placement]
 ) -> Placement:
-    """`pin` may wait on a cloud, so a missing stack is created meanwhile."""
+    """Writes the placement that `pin` gives into the stack file, and returns it.
+
+    `pin` may wait on a cloud, so a missing stack is created meanwhile.
+    """
     pinning = in_background(pin)
     settings = stack.create(file.path) if state is None else _missing_secrets(file, stack)
     write_placement(file, placement := pinning.result(), settings)
@@ -26,7 +29,10 @@ def record(
 
 
 def _missing_secrets(file: StackFile, stack: Stack) -> dict[str, str]:
-    """A file fresh from git may lack them, and Pulumi would reorder the file to add its own."""
+    """Returns the secrets settings that the stack file lacks.
+
+    A file fresh from git may lack them, and Pulumi would reorder the file to add its own.
+    """
     if (missing := stack.missing_secrets_settings(file.path)) is not None:
         return missing
     if stack.backend.is_service or settings_in_file(file.path):

@@ -25,7 +25,7 @@ _LISTING_PAUSE_SECONDS = 3
 
 
 def settled_state(stack: Stack) -> StackState | None:
-    """The state once no update is running, and all that a killed one made is accounted for."""
+    """Returns the state once no update runs, and all that a killed one made is accounted for."""
     stack.outlast_locks()
     state = stack.state()
     if state and state.interrupted:
@@ -46,7 +46,10 @@ def _after_a_killed_update(stack: Stack, state: StackState) -> StackState | None
 
 
 def forget_ended_machines(stack: Stack, state: StackState) -> StackState:
-    """Pulumi believes in a preempted machine until it is told otherwise."""
+    """Releases the machines that the cloud has ended, and returns the state without them.
+
+    Pulumi believes in a preempted machine until it is told otherwise.
+    """
     ended = [urn for fleet in state.fleets for urn in _ended(stack, fleet)]
     if not ended:
         return state
@@ -143,7 +146,10 @@ def _delete_machines_asked_for(stack: Stack, state: StackState) -> None:
 
 
 def forget_unreachable_leases(stack: Stack) -> None:
-    """For a pool machine that is gone for good, and so can never give its lease back."""
+    """Drops from the state the pool machines that do not answer.
+
+    It is for a machine that is gone for good, and so can never give its lease back.
+    """
     for fleet in (stack.state() or StackState()).fleets:
         where = fleet.placement
         if not isinstance(provider := provider_of(where.cloud), ListsMachines):

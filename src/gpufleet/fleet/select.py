@@ -1,4 +1,4 @@
-"""`select`: decides where a fleet goes, and writes that down."""
+"""Decides where a fleet goes for `select`, and writes that down."""
 
 from dataclasses import replace
 from functools import partial

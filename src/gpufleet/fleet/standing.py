@@ -1,4 +1,4 @@
-"""What a stack holds that someone may be relying on."""
+"""Reads what a stack holds that someone may be relying on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,7 +72,10 @@ def _weight(standing: Standing) -> tuple[float, bool]:
 
 
 def _in_use_until(ups: Sequence[Update], fleet: BuiltFleet) -> float:
-    """Whatever is younger than this was made by a launch that failed or was killed."""
+    """Returns the time up to which what the stack made may be in use.
+
+    Whatever is younger than this was made by a launch that failed or was killed.
+    """
     if succeeded := [update.ended for update in ups if update.succeeded]:
         return succeeded[-1]
     if ups:
@@ -82,7 +85,10 @@ def _in_use_until(ups: Sequence[Update], fleet: BuiltFleet) -> float:
 
 
 def _where(fleet: BuiltFleet, last_launched: Placement | None) -> Placement:
-    """A move that failed has already written its aim into the state."""
+    """Returns where a fleet really stands.
+
+    A move that failed has already written its aim into the state.
+    """
     if fleet.inventory and fleet.inventory.zone == fleet.placement.zone:
         return fleet.placement
     if last_launched and last_launched.region == fleet.placement.region:

@@ -41,7 +41,10 @@ def take_survey(
     *,
     launching: bool = False,
 ) -> Survey:
-    """With a `catalog` folder no price is fetched, and only a launch asks the clouds anything."""
+    """Returns the prices, refusals, history and live signals that the fleet's choice depends on.
+
+    With a `catalog` folder no price is fetched, and only a launch asks the clouds anything.
+    """
     prices = load_catalog(fleet.clouds, catalog)
     survey = Survey(prices, refusals=_recent_refusals(stack.backend.records), rates=current_rates())
     survey = with_pool(survey, fleet, stack, old)

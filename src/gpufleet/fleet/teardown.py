@@ -50,7 +50,7 @@ def _delete_unrecorded(stack: Stack, state: StackState) -> None:
 
 
 def _end_machines(stack: Stack, fleet: BuiltFleet) -> None:
-    """Without Pulumi, so that most of the bill stops even though the destroy has failed."""
+    """Ends a fleet's machines without Pulumi, so that most of the bill stops if a destroy fails."""
     where = fleet.placement
     if where.cloud in rented() and (tags := own_tags(stack, where)):
         cloud = adapter_with(Account, where.cloud, where.project)

@@ -1,1 +1,1 @@
-"""The availability probe: launches machines at random moments, and reports what came."""
+"""Probes availability: launches machines at random moments, and reports what came."""

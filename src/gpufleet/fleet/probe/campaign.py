@@ -20,7 +20,10 @@ _LONGEST_NAP_SECONDS = LEASE_SECONDS / 8
 
 
 def carry_out(plan: ProbePlan, prober: Prober, logbook: Logbook, cancel: threading.Event) -> Ending:
-    """A round that falls due during another waits its turn: they would compete for quota."""
+    """Runs the plan's rounds, and returns why it stopped.
+
+    A round that falls due during another waits its turn: they would compete for quota.
+    """
     chance, started = random.Random(), time.monotonic()
     for moment in islice(moments(plan.daily_samples, chance), plan.rounds):
         if not plan.allows_a_round(logbook.spent_usd):
@@ -44,7 +47,10 @@ def _wait_until(due: float, prober: Prober, cancel: threading.Event) -> None:
 
 
 def _round(plan: ProbePlan, drawn: list[Candidate], prober: Prober, logbook: Logbook) -> None:
-    """The worst case is booked first, so that a crash cannot hide what it cost."""
+    """Tries the drawn candidates at one moment, and records the trials and their cost.
+
+    The worst case is booked first, so that a crash cannot hide what it cost.
+    """
     before = logbook.spent_usd
     logbook.set_spent(before + plan.most_usd_per_round)
     launched_at: list[float] = []

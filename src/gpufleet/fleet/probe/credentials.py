@@ -26,7 +26,7 @@ _MAX_MIB = 1
 
 
 def read_env_file(path: Path) -> dict[str, str]:
-    """Only the probe's own keys: the file may serve other programs too."""
+    """Returns only the probe's own keys from an env file, which may serve other programs too."""
     found = {}
     for binding in parse_stream(io.StringIO(read_text(path, _MAX_MIB), newline=None)):
         text, line = binding.original
@@ -42,7 +42,10 @@ def read_env_file(path: Path) -> dict[str, str]:
 
 
 def adopt(from_file: Mapping[str, str], environment: MutableMapping[str, str]) -> None:
-    """A key in the environment wins over the file. Either wins over any other login."""
+    """Sets the clouds' login variables from the probe's keys.
+
+    A key in the environment wins over the file. Either wins over any other login.
+    """
     keys = {key: value for key in _KEYS if (value := environment.get(key) or from_file.get(key))}
     if (_AWS_ID in keys) != (_AWS_SECRET in keys):
         raise BadInput(f"set both {_AWS_ID} and {_AWS_SECRET}, or neither")

@@ -26,7 +26,7 @@ Trace = dict[str, Any]
 
 
 def evidence(records: Sequence[Record], gpu: Gpu | None, market: Market | None) -> list[Record]:
-    """The trials of one GPU and market that say whether the place had machines."""
+    """Returns the trials of one GPU and market that say whether the place had machines."""
     telling = [r for r in records if r.failure in (None, "capacity", "timeout")]
     sold = sorted({record.subject.gpu for record in telling})
     if not sold:
@@ -50,7 +50,10 @@ def evidence(records: Sequence[Record], gpu: Gpu | None, market: Market | None) 
 def traces(
     records: Sequence[Record], tick_seconds: float, listed: Callable[[Subject], Listing]
 ) -> list[Trace]:
-    """A tick has the latest answer up to its end. With none in a day, it has no machines."""
+    """Returns a trace for each zone in the records.
+
+    A tick has the latest answer up to its end. With none in a day, it has no machines.
+    """
     ordered = sorted(records, key=lambda record: record.at)
     start = ordered[0].at
     if (ticks := int((ordered[-1].at - start) // tick_seconds) + 1) > MAX_TICKS:
@@ -87,7 +90,10 @@ def traces(
 
 
 def from_catalog(folder: Path | None) -> Callable[[Subject], Listing]:
-    """For records that hold no prices, as cloud-gpu-reliability's do not."""
+    """Returns a function that looks up a subject's prices in the catalog.
+
+    It is for records that hold no prices, as cloud-gpu-reliability's do not.
+    """
     catalog = cache(lambda cloud: load_catalog([cloud], folder))
 
     @cache

@@ -1,4 +1,4 @@
-"""Success rates and launch times of groups of trials. Pure."""
+"""Computes success rates and launch times of groups of trials. Pure."""
 
 import math
 from collections import Counter, defaultdict
@@ -32,7 +32,10 @@ class Tally:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95%. Unlike the normal one, it is honest about few trials or no failure."""
+        """Returns Wilson's 95% interval of the success rate.
+
+        Unlike the normal one, it is honest about few trials or no failure.
+        """
         rate, spread = self.success_rate, _Z_95**2 / self.trials
         middle = rate + spread / 2
         reach = math.sqrt(spread * rate * (1 - rate) + spread**2 / 4)
@@ -73,7 +76,10 @@ class Figures:
         _sort(self._cells.values())  # so that each view has only runs to merge
 
     def by(self, view: By) -> dict[Group, Tally]:
-        """Other GPUs, markets and sizes are never mixed."""
+        """Returns the tallies, grouped for a view.
+
+        Other GPUs, markets and sizes are never mixed.
+        """
         groups: dict[Group, Tally] = defaultdict(Tally)
         for ((cloud, place, *what), hour), cell in self._cells.items():
             where, when = place if view == "place" else None, hour if view == "hour" else None

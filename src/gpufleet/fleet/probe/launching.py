@@ -47,7 +47,7 @@ def has_room(
     project: str | None = None,
     cancel: threading.Event | None = None,
 ) -> bool:
-    """Whether the cloud gives these nodes now. They go back at once, so a yes bills a minute.
+    """Tells whether the cloud gives these nodes now. They go back at once, so a yes bills a minute.
 
     Raises where the answer is not about the place, as with bad credentials.
     """
@@ -74,7 +74,10 @@ class Prober:
         timeout_seconds: float = TIMEOUT_SECONDS,
         cancel: threading.Event | None = None,
     ) -> None:
-        """`project` is GCP's. Without `ssh_cidrs`, a trial ends when its machines run."""
+        """Prepares a prober, and creates nothing in a cloud yet.
+
+        `project` is GCP's. Without `ssh_cidrs`, a trial ends when its machines run.
+        """
         self._records, self._project, self._ssh_cidrs = records, project, ssh_cidrs
         self._timeout_seconds, self._cancel = timeout_seconds, cancel or threading.Event()
         self._name = f"gpufleet-probe-{os.urandom(6).hex()}"
@@ -97,7 +100,10 @@ class Prober:
     def attempt(
         self, offer: Offer, nodes: int = 1, when_ready: Callable[[], object] = lambda: None
     ) -> Trial:
-        """`when_ready` is called once, just before the launch or in its place."""
+        """Launches the nodes, gives them back, and returns the trial.
+
+        `when_ready` is called once, just before the launch or in its place.
+        """
         if offer.cloud not in rented():
             when_ready()
             return by_stated_capacity(offer, nodes)
@@ -131,7 +137,10 @@ class Prober:
         return trial
 
     def keep_house(self) -> None:
-        """For a prober that stays: call it well within every LEASE_SECONDS, between trials."""
+        """Ends stray machines, renews the lease, and clears up after probers that have died.
+
+        A prober that stays must call it well within every LEASE_SECONDS, between trials.
+        """
         for probe_group in list(self._strays):
             with suppress(CloudError):
                 probe_group.recall()
@@ -197,7 +206,7 @@ def clear_up_after_the_dead(records: Store) -> None:
 
 
 def living_probers(records: Store) -> list[dict[str, str]]:
-    """The tags of what is in use, though no stack lists it."""
+    """Returns each living prober's tags, which mark what is in use though no stack lists it."""
     return [_tags(records, i.name) for i in probers.declared(records) if _is_alive(i)]
 
 

@@ -1,4 +1,4 @@
-"""The record file while a probe adds to it, and the tally of what its trials have cost."""
+"""Adds a probe's trials to its record file, and keeps the tally of what they have cost."""
 
 import fcntl
 import json
@@ -40,7 +40,10 @@ class Logbook:
 
 @contextmanager
 def open_logbook(path: Path) -> Iterator[Logbook]:
-    """One probe at a time has it, or two could each spend the whole budget."""
+    """Opens and locks the record file.
+
+    One probe at a time has it, or two could each spend the whole budget.
+    """
     try:
         make_folders(path.parent)
         file = path.open("a+b", buffering=0)
@@ -74,7 +77,10 @@ def _spent_usd(path: Path) -> float:
 
 
 def as_line(trial: Trial, tried: Candidate, at: float, usd: float) -> bytes:
-    """A stored format: cloud-gpu-reliability's fields, and then ours."""
+    """Returns a trial's line in the record file.
+
+    It is a stored format: cloud-gpu-reliability's fields, and then ours.
+    """
     offer = trial.offer
     fields = {
         "platform": offer.cloud.upper(),

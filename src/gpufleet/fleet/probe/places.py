@@ -1,4 +1,4 @@
-"""Which machines a probe asks for, and where. Pure."""
+"""Chooses which machines a probe asks for, and where. Pure."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 def like_for_like(catalog: Catalog, gpu: Gpu, market: Market) -> list[Candidate]:
-    """In each zone, the cheapest machine of a usual size with that GPU. Cheapest first."""
+    """Returns each zone's cheapest machine of a usual size with that GPU, cheapest first."""
     need = Need(tuple(catalog.clouds), (gpu,), market, cpus=LEAST_CPUS, memory_gib=LEAST_MEMORY_GIB)
     prices = {offer.place: offer.usd_per_hour for offer in catalog.offers(need.wants)}
     by_zone: dict[tuple[str, str], Candidate] = {}
@@ -47,7 +47,7 @@ def like_for_like(catalog: Catalog, gpu: Gpu, market: Market) -> list[Candidate]
 def choose_places(
     candidates: Sequence[Candidate], patterns: Sequence[str], required: Sequence[Cloud]
 ) -> list[Place]:
-    """The places that match, and the usual one of each `required` cloud that has none of them."""
+    """Returns the places that match, and the usual one of each `required` cloud that has none."""
     regions, zones = _places(candidates, "region"), _places(candidates, "zone")
     chosen: list[Place] = []
     for pattern in patterns:

@@ -1,4 +1,4 @@
-"""What a probe will do, when, and what that may cost. Pure."""
+"""Works out what a probe will do, when, and what that may cost. Pure."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ class ProbePlan:
 
     @property
     def most_usd_per_round(self) -> float:
-        """If the probe dies and every node has to end itself."""
+        """Returns what a round can cost if the probe dies and every node has to end itself."""
         seconds = most_billed_seconds(self.timeout_seconds)
         return sum(
             max(self.usd(each.offer, seconds) for each in place.candidates) for place in self.places
@@ -49,7 +49,7 @@ class ProbePlan:
 
 
 def moments(daily_samples: float, chance: random.Random) -> Iterator[float]:
-    """Seconds from the start: now, and then a Poisson process, which favours no hour."""
+    """Yields seconds from the start: 0, and then a Poisson process, which favours no hour."""
     moment = 0.0
     while True:
         yield moment

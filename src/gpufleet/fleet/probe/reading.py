@@ -165,7 +165,7 @@ def _read(text: TextIO, path: Path) -> Reading:
 
 
 def _lines(text: TextIO) -> Iterator[str]:
-    """Only the start of an overlong line is kept, so that no file can fill the memory."""
+    """Yields each line, and only the start of an overlong one, so that no file fills the memory."""
     while line := text.readline(_MAX_LINE):
         yield line
         while len(line) == _MAX_LINE and not line.endswith("\n"):
@@ -202,7 +202,10 @@ def _failure_in(error: str) -> str:
 
 
 def _completeness(record: Record) -> tuple[bool, bool]:
-    """cloud-gpu-reliability notes an untimed success on GCP before it knows how the trial ends."""
+    """Returns a key that ranks records by how much they say of a trial's end.
+
+    cloud-gpu-reliability notes an untimed success on GCP before it knows how the trial ends.
+    """
     return record.running_seconds is not None, record.failure is not None
 
 

@@ -1,4 +1,4 @@
-"""The report's tables, and the terminal's and the browser's view of them."""
+"""Builds the report's tables, and shows them for a terminal or a browser."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -85,7 +85,7 @@ def _times(seconds: Sequence[float]) -> str:
 
 
 def _plots(hours: Mapping[Group, Tally]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    """For each kind of node, the clouds side by side."""
+    """Yields the plots for each kind of node, with the clouds side by side."""
     from gpufleet.report.plots import Range, ranges_by_hour
 
     def success(tally: Tally) -> Sequence[float]:

@@ -1,4 +1,4 @@
-"""One trial of a place: launches machines, times them, and says why if they did not come."""
+"""Tries a place once: launches machines, times them, and says why if they did not come."""
 
 import socket
 import threading
@@ -46,17 +46,23 @@ class Trial:
 
 
 def lifetime_seconds(timeout_seconds: float) -> int:
-    """After this a machine ends itself. Its trial is over well before."""
+    """Returns the time after which a machine ends itself. Its trial is over well before."""
     return int(timeout_seconds) + _GRACE_SECONDS
 
 
 def most_billed_seconds(timeout_seconds: float) -> float:
-    """With nobody left to end it. On AWS a lifetime counts from the boot."""
+    """Returns the longest that a machine bills with nobody left to end it.
+
+    On AWS a lifetime counts from the boot.
+    """
     return lifetime_seconds(timeout_seconds) + 2 * _GRACE_SECONDS
 
 
 def by_stated_capacity(offer: Offer, nodes: int) -> Trial:
-    """The local cloud and a pool say in their offers how many nodes they have."""
+    """Returns a trial decided by the capacity that the offer states, with nothing launched.
+
+    The local cloud and a pool say in their offers how many nodes they have.
+    """
     if offer.capacity is None or offer.capacity >= nodes:
         return Trial(offer, nodes, running_seconds=0, billed_seconds=LEAST_BILLED_SECONDS)
     error = f"{offer.zone} has room for {offer.capacity:g}"
