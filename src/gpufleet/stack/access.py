@@ -1,4 +1,4 @@
-"""Connections to a built fleet's nodes, with each machine's host key pinned on first contact."""
+"""Connects to a built fleet's nodes, and pins each machine's host key on first contact."""
 
 import os
 import threading
@@ -115,7 +115,7 @@ class FleetAccess:
     def _first_contact(
         self, name: str, machine: Host, jump: SshConnection | None
     ) -> tuple[str, ...]:
-        """The keys that the cloud vouches for. Failing that, the key that the address shows."""
+        """Returns the host keys that the cloud vouches for, or else the one the address shows."""
         started = time.monotonic()
         try:
             while not (keys := self._cloud.host_keys(self.inventory.region, machine.id)):

@@ -1,4 +1,4 @@
-"""Where state lives: the user's own Pulumi backend if they have one, or else a folder."""
+"""Finds where state lives: the user's own Pulumi backend if they have one, or else a folder."""
 
 import json
 import os
@@ -27,7 +27,10 @@ class Backend:
 
     @classmethod
     def current(cls, project: Project | None = None) -> "Backend":
-        """In Pulumi's own order: the environment, the project, then `pulumi login`."""
+        """Returns the backend in use, or else gpufleet's own folder.
+
+        It looks in Pulumi's own order: the environment, the project, then `pulumi login`.
+        """
         url = os.environ.get("PULUMI_BACKEND_URL") or (project and project.backend_url) or _login()
         if not url:
             return cls(_folder_url(home() / "state"))
@@ -38,7 +41,10 @@ class Backend:
 
     @property
     def is_service(self) -> bool:
-        """Pulumi Cloud or the like, which keeps secrets itself and needs no passphrase."""
+        """Tells whether it is Pulumi Cloud or the like.
+
+        Such a service keeps secrets itself, and needs no passphrase.
+        """
         return self.url.startswith(("http://", "https://"))
 
     @property
@@ -47,7 +53,10 @@ class Backend:
 
     @cached_property
     def records(self) -> Store:
-        """Beside the state, where it is in a folder or a bucket, so that a team shares them."""
+        """Returns the store of gpufleet's records.
+
+        It is beside the state, where that is in a folder or a bucket, so that a team shares them.
+        """
         if self.folder:
             return FolderStore(self.folder / _RECORDS)
         if self.url.startswith(_BUCKETS):
@@ -57,13 +66,13 @@ class Backend:
 
     @cached_property
     def state_files(self) -> Store | None:
-        """Pulumi's own files, on the backends where we can read them."""
+        """Returns the store of Pulumi's own files, on the backends where we can read them."""
         if self.folder:
             return FolderStore(self.folder)
         return open_store(self.url) if self.url.startswith(_BUCKETS) else None
 
     def settings(self) -> dict[str, str]:
-        """What a shell needs so that plain `pulumi` sees the stacks that gpufleet sees."""
+        """Returns what a shell needs so that plain `pulumi` sees the stacks that gpufleet sees."""
         if self.url == _folder_url(home() / "state"):
             (home() / "state").mkdir(parents=True, exist_ok=True)
         settings = {"PULUMI_BACKEND_URL": self.url}
@@ -74,7 +83,7 @@ class Backend:
         return settings
 
     def environment(self) -> dict[str, str]:
-        """For a Pulumi process of ours."""
+        """Returns the environment for a Pulumi process of ours."""
         host_name()  # its lock will carry this name, which must be known as ours later
         return {
             **os.environ,
@@ -87,7 +96,7 @@ class Backend:
 
 
 def pulumi_folder() -> Path:
-    """Holds the CLI and its Python language host."""
+    """Returns the folder that holds the CLI and its Python language host."""
     return tools.find(tools.PULUMI).resolve().parent
 
 

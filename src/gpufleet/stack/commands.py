@@ -55,7 +55,10 @@ def preview(
     *,
     local: bool,
 ) -> list[Mapping[str, Any]]:
-    """Every step, the unchanged too. A preview makes nothing, so it can be killed at any time."""
+    """Runs `pulumi preview`, and returns every step, the unchanged too.
+
+    A preview makes nothing, so it can be killed at any time.
+    """
     with subprocess.Popen(
         _command("preview", "--json", "--show-sames", "--suppress-outputs", *arguments),
         cwd=folder,

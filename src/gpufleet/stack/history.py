@@ -29,7 +29,7 @@ class Update:
 
 
 def parse_history(entries: Sequence[Mapping[str, Any]]) -> list[Update]:
-    """Oldest first."""
+    """Returns the updates that have ended, oldest first."""
     return [_update(entry) for entry in reversed(entries) if entry.get("endTime")]
 
 

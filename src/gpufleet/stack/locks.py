@@ -1,4 +1,7 @@
-"""Pulumi's locks on a stack. They never expire, and `pulumi cancel` would take live ones too."""
+"""Reads and clears Pulumi's locks on a stack.
+
+They never expire, and `pulumi cancel` would take live ones too.
+"""
 
 import json
 import time
@@ -41,19 +44,22 @@ def is_torn(data: bytes) -> bool:
 
 
 def read_locks(state: Store, project: str, stack: str) -> list[Lock]:
-    """Pulumi takes every file in the folder for a lock, even its own unfinished `.tmp` ones."""
+    """Returns a stack's locks.
+
+    Pulumi takes every file in the folder for a lock, even its own unfinished `.tmp` ones.
+    """
     folder = f"{_FOLDER}/{project}/{stack}"
     keys = [f"{folder}/{name}" for name in state.children(folder) if not name.endswith(".attrs")]
     return [_parsed(key, data) for key in keys if (data := state.get(key)) is not None]
 
 
 def locked_stacks(state: Store, project: str) -> list[str]:
-    """In a folder, also those that once were."""
+    """Returns the names of a project's locked stacks, and in a folder also those that once were."""
     return state.children(f"{_FOLDER}/{project}")
 
 
 def is_held(state: Store, project: str, stack: str) -> bool:
-    """By a process that is alive, or may be."""
+    """Tells whether a stack is locked by a process that is alive, or may be."""
     locks = [lock for lock in read_locks(state, project, stack) if not lock.torn]
     return any(not lock.is_from_here or _alive(lock) for lock in locks)
 
@@ -80,7 +86,7 @@ def outlast_locks(state: Store, project: str, stack: str) -> None:
 
 
 def clear_locks_of(host: str, state: Store, project: str, stack: str) -> None:
-    """For a machine that is proven to have ended."""
+    """Clears the locks that a machine holds on a stack. It must be proven to have ended."""
     for lock in read_locks(state, project, stack):
         if lock.host == host:
             _clear_if_unchanged(state, lock, f"the lock of {host}, which has ended")
@@ -95,7 +101,10 @@ def _parsed(key: str, data: bytes) -> Lock:
 
 
 def _clear_if_unchanged(state: Store, lock: Lock, what: str) -> None:
-    """Its holder may have finished, with the lock or with writing it, since we looked."""
+    """Deletes a lock, unless it has changed since it was read.
+
+    Its holder may have finished meanwhile, with the lock or with writing it.
+    """
     if (data := state.get(lock.key)) is not None and _parsed(lock.key, data) == lock:
         log.warning("clearing %s", what)
         state.delete(lock.key)

@@ -8,7 +8,11 @@ from gpufleet.stack.pulumi_cli import Stack
 
 
 def named_stack(name: str) -> Stack:
-    """`<project>/<stack>`, or a stack of the nearest project; outside one, a job's own fleet."""
+    """Returns the stack that a name stands for.
+
+    The name is `<project>/<stack>`, or a stack of the nearest project; outside one, a job's own
+    fleet.
+    """
     project = find_project()
     project_name, _, stack = name.rpartition("/")
     check_stack_name(stack)

@@ -1,4 +1,7 @@
-"""Where this gpufleet was installed from. It is on no package index, so a name alone is unsafe."""
+"""Finds where this gpufleet was installed from.
+
+It is on no package index, so a name alone is unsafe.
+"""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +23,10 @@ def own_requirement() -> str | None:
 
 
 def requirement_for(record: Mapping[str, Any]) -> str | None:
-    """From an installer's record. None if only this machine could install it."""
+    """Returns the requirement that installs this gpufleet, from an installer's record.
+
+    Returns None if only this machine could install it.
+    """
     url, commit = record["url"], record.get("vcs_info", {}).get("commit_id")
     if "dir_info" in record:
         ask = partial(git.answer, Path(unquote(urlsplit(url).path)), "--git-dir=.git")

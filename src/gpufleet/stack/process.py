@@ -24,10 +24,11 @@ def follow(
     on_line: Callable[[str], None],
     cancel: threading.Event | None = None,
 ) -> tuple[int, str]:
-    """The exit code and all output. Setting `cancel` sends one polite interrupt.
+    """Runs a command, and returns its exit code and all its output.
 
-    The command has its own session and writes to a file. So neither Ctrl-C nor our own death
-    can kill Pulumi between creating a machine and recording it.
+    Setting `cancel` sends one polite interrupt. The command has its own session and writes to a
+    file. So neither Ctrl-C nor our own death can kill Pulumi between creating a machine and
+    recording it.
     """
     with tempfile.TemporaryFile() as output:
         child = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""A Pulumi project on disk: the user's own, or one that gpufleet writes for a job's fleet."""
+"""Reads the user's own Pulumi project from disk, or writes one for a job's fleet."""
 
 import codecs
 import json
@@ -49,7 +49,7 @@ class Project:
         return sorted(p.stem.removeprefix("Pulumi.") for p in self.config_dir.glob("Pulumi.*.y*ml"))
 
     def stack_file(self, stack: str) -> Path:
-        """The file of a stack that the user has declared."""
+        """Returns the file of a stack that the user has declared."""
         check_stack_name(stack)
         for suffix in (".yaml", ".yml"):
             if (path := self.config_dir / f"Pulumi.{stack}{suffix}").exists():
@@ -100,7 +100,10 @@ def write_project_file(folder: Path, name: str) -> Path:
 
 
 def write_job_project(stack: str, fleet: Fleet) -> Project:
-    """The project for a fleet that a job file declares inline. JSON is YAML with no surprises."""
+    """Writes and returns the project for a fleet that a job file declares inline.
+
+    The stack file is JSON, which is YAML with no surprises.
+    """
     folder = _job_project_folder(stack)
     config = {FLEET_KEY: fleet.model_dump(mode="json", exclude_none=True)}
     text = json.dumps({"config": config}, indent=2, ensure_ascii=False)
@@ -109,7 +112,7 @@ def write_job_project(stack: str, fleet: Fleet) -> Project:
 
 
 def write_program(folder: Path) -> Project:
-    """The project that builds jobs' fleets, without a stack."""
+    """Writes and returns the project that builds jobs' fleets, without a stack."""
     write_atomically(folder / "__main__.py", PROGRAM.encode())
     return Project.read(write_project_file(folder, JOBS_PROJECT))
 

@@ -1,4 +1,4 @@
-"""One stack: its state, and the Pulumi commands that change it."""
+"""Reads one stack's state, and runs the Pulumi commands that change it."""
 
 import json
 import tempfile
@@ -56,7 +56,7 @@ class Stack:
         return replace(state, files_left_behind=bool(left))
 
     def deployment(self) -> dict[str, Any] | None:
-        """The state as Pulumi exports it."""
+        """Returns the state as Pulumi exports it, or None if there is no such stack."""
         unusual = None
         if files := self.backend.state_files:
             try:
@@ -177,7 +177,7 @@ class Stack:
         return not deferred
 
     def doomed(self, project: Project, *, local: bool) -> set[str]:
-        """The URNs that `up` would delete or replace."""
+        """Returns the URNs that `up` would delete or replace."""
         self._keep_secrets_provider(project)
         try:
             steps = self._steps(project, local)
@@ -204,7 +204,10 @@ class Stack:
     def destroy(
         self, *, local: bool, only: Sequence[str] | None = None, nodes_left: int = 0
     ) -> None:
-        """Works from the state alone, so from any folder and any machine."""
+        """Destroys the stack, or `only` these URNs and what depends on them.
+
+        It works from the state alone, so from any folder and any machine.
+        """
         targets = [f"--target={urn}" for urn in only or ()]
         if only is None or targets:
             with self._scratch_stack() as folder:
@@ -225,7 +228,10 @@ class Stack:
         self.kept_files.forget()
 
     def _refuse_another_organizations(self) -> None:
-        """On Pulumi Cloud a bare name is in the default organization, and a team's may have it."""
+        """Raises StateLost if another organization has a stack of this name that holds anything.
+
+        On Pulumi Cloud a bare name is in the default organization, and a team's may have it.
+        """
         with self._scratch_project() as folder:
             listed = json.loads(ask(self.backend, folder, "stack", "ls", "--json"))
         for entry in listed:
@@ -268,7 +274,11 @@ class Stack:
             mend_state(self.backend.folder, self.project, self.name)
 
     def _ask(self, folder: Path, *arguments: str, local: bool = False) -> str:
-        """Beside a live writer, Pulumi can find an `.attrs` file empty, and give up at once."""
+        """Runs a Pulumi command on this stack, and returns its output.
+
+        In a folder it retries: beside a live writer, Pulumi can find an `.attrs` file empty, and
+        give up at once.
+        """
 
         def once() -> str:
             self._mend()
@@ -302,7 +312,7 @@ class Stack:
 
 
 def list_stacks(backend: Backend, *, empty_too: bool = False) -> list[Stack]:
-    """In every project of the backend."""
+    """Returns the stacks in every project of the backend, and the empty ones only on request."""
     if backend.folder:
         mend_backend(backend.folder)
     if files := backend.state_files:

@@ -87,7 +87,10 @@ def _provider_urn(resource: Resource) -> str:
 
 
 def _standalone(resource: Resource) -> Resource:
-    """A secret may be under a key that the stack has since left. A refresh reads it anew."""
+    """Returns a resource without its links and secrets.
+
+    A secret may be under a key that the stack has since left. A refresh reads it anew.
+    """
     values = {
         side: {key: value for key, value in resource[side].items() if not _has_secret(value)}
         for side in ("inputs", "outputs")

@@ -58,7 +58,7 @@ class BuiltFleet:
 
     @property
     def may_keep_files(self) -> bool:
-        """Whether it may hold something that a destroy would leave."""
+        """Tells whether it may hold something that a destroy would leave."""
         return self.files is not None or self.shared_storage == "keep"
 
     @property
@@ -97,7 +97,7 @@ class StackState:
 
     @property
     def last_placement(self) -> Placement:
-        """Where the fleet last stood. The state lists the newest update's fleet first."""
+        """Returns where the fleet last stood. The state lists the newest update's fleet first."""
         return next((f for f in self.fleets if f.was_whole), self.fleets[-1]).placement
 
     @property
@@ -159,7 +159,10 @@ def descendants(component: Resource, resources: Sequence[Resource]) -> list[Reso
 
 
 def _exists(resource: Resource) -> bool:
-    """One that was deleted for a replacement which then failed stays in the state."""
+    """Tells whether an entry of the state stands for something that exists.
+
+    One that was deleted for a replacement which then failed stays in the state.
+    """
     is_provider = resource["type"].startswith("pulumi:providers:")
     return bool(resource.get("custom")) and not (is_provider or resource.get("pendingReplacement"))
 

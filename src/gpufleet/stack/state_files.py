@@ -35,7 +35,7 @@ def state_key(project: str, stack: str) -> str:
 
 
 def read_deployment(files: Store, project: str, stack: str) -> dict[str, Any] | None:
-    """What `pulumi stack export` has under "deployment". None when there is no such stack."""
+    """Returns what `pulumi stack export` has under "deployment", or None with no such stack."""
     _check_layout(files)
     return _deployment(files, state_key(project, stack))
 
@@ -86,7 +86,10 @@ def _deployment_in(checkpoint: bytes) -> dict[str, Any]:
 
 
 def _check_layout(files: Store) -> None:
-    """It also shows that the backend is there at all, and not, say, an unmounted folder."""
+    """Raises AskPulumi unless the backend keeps its stacks by project.
+
+    It also shows that the backend is there at all, and not, say, an unmounted folder.
+    """
     if files.get(META) != BY_PROJECT:
         raise AskPulumi
 

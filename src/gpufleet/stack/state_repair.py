@@ -27,7 +27,7 @@ class StateLost(GpufleetError):
 
 
 def mend_backend(root: Path) -> None:
-    """The file that every Pulumi command reads first."""
+    """Mends the file that every Pulumi command reads first."""
     meta = root / META
     _drop_torn_attributes(meta)
     with suppress(OSError):
@@ -55,7 +55,7 @@ def mend_state(root: Path, project: str, stack: str) -> None:
 
 
 def mend_history(root: Path, project: str, stack: str) -> None:
-    """One torn entry would hide all the others."""
+    """Sets aside the torn entries of a stack's history, since one would hide all the others."""
     for entry in _history(root, project, stack).glob("*.history.json"):
         _drop_torn_attributes(entry)
         if _is_torn(entry):
@@ -65,7 +65,10 @@ def mend_history(root: Path, project: str, stack: str) -> None:
 
 
 def marked_interrupted(checkpoint: bytes, project: str, stack: str) -> bytes:
-    """With a pending create, which stays until a refresh, and so until the cloud was searched."""
+    """Returns the checkpoint with a pending create, which marks it as interrupted.
+
+    That stays until a refresh, and so until the cloud was searched.
+    """
     fields, kind = json.loads(checkpoint), "gpufleet:state:Lost"
     unknown = {"urn": f"urn:pulumi:{stack}::{project}::{kind}::lost", "type": kind, "custom": True}
     fields["checkpoint"] = with_lower_keys(fields["checkpoint"])
@@ -92,7 +95,11 @@ def _go_back(state: Path, copies: list[Path], project: str, stack: str) -> None:
 
 
 def _drop_torn_attributes(file: Path) -> None:
-    """Safe even beside a live writer: Pulumi reads a file that has none, and uses none of them."""
+    """Deletes a file's `.attrs` file if that is torn.
+
+    This is safe even beside a live writer: Pulumi reads a file that has no attributes, and uses
+    none of them.
+    """
     attributes = Path(f"{file}.attrs")
     with suppress(OSError):
         if _is_torn(attributes):

@@ -23,18 +23,18 @@ class Targeted:
     local: bool
 
     def preview(self, urn: str) -> list[Mapping[str, Any]]:
-        """Return the steps that `up` would take, the unchanged too."""
+        """Returns the steps that `up` would take, the unchanged too."""
         with self._arguments([urn], "--target-dependents") as arguments:
             return preview(self.stack.backend, self.project.root, arguments, {}, local=self.local)
 
     def up(self, urn: str, cancel: threading.Event) -> None:
-        """Update a component, what it holds, and what depends on those."""
+        """Updates a component, what it holds, and what depends on those."""
         with self._arguments([urn], "--target-dependents") as arguments:
             update(self.stack.backend, self.project.root, ["up", *arguments], self.local, cancel)
 
     @contextmanager
     def _arguments(self, urns: Sequence[str], *flags: str) -> Iterator[list[str]]:
-        """Yield a command's arguments, with a stack file that keeps the secrets provider."""
+        """Yields a command's arguments, with a stack file that keeps the secrets provider."""
         stack = self.stack
         stack.outlast_locks()
         arguments = ["--stack", stack.name, *(f"--target={urn}" for urn in urns), *flags]

@@ -29,7 +29,10 @@ _REQUIREMENTS = """\
 
 
 def start_project(folder: Path, state: str | None, requirement: str | None) -> dict[str, bool]:
-    """Each file's name, and whether it was written. One that exists never is."""
+    """Writes a new project's files, and returns each name with whether it was written.
+
+    A file that exists never is.
+    """
     if state is not None:
         _check_state(state)
     files = _files(folder.name, state, requirement)
