@@ -1,1 +1,1 @@
-"""What gpufleet remembers, kept in a store beside the Pulumi state. None of it is secret."""
+"""Keeps what gpufleet remembers in a store beside the Pulumi state. None of it is secret."""

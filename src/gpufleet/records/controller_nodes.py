@@ -50,7 +50,7 @@ class ControllerNodeRecord:
         self._store.put(self._key, controller_node.model_dump_json().encode())
 
     def read(self) -> ControllerNodeInfo | None:
-        """None for a run that never had one."""
+        """Returns the record of the run's controller node, or None if it never had one."""
         if (data := self._store.get(self._key)) is None:
             return None
         try:
@@ -72,18 +72,24 @@ class ControllerNodeRecord:
             )
 
     def key_of_trial(self, number: int, start: int) -> str:
-        """Of its outputs. A sweep's `outputs_key` has only what belongs to no trial."""
+        """Returns the key of a trial's outputs from one start.
+
+        A sweep's `outputs_key` has only what belongs to no trial.
+        """
         return f"{self._trials}/{number}-{start}.tar"
 
     def keys_of_trials(self) -> set[str]:
         return {f"{self._trials}/{name}" for name in self._store.children(self._trials)}
 
     def write_page(self, number: int, text: bytes) -> None:
-        """The log is what the controller prints. Its pages count from 0, and leave no gaps."""
+        """Stores one page of what the controller prints. Pages count from 0, and leave no gaps."""
         self._store.put(self._page_key(number), text)
 
     def pages(self, first: int = 0) -> Iterator[bytes]:
-        """In ever larger batches: a day can be 17,000 pages, and a follower wants just one."""
+        """Yields the log's pages, from `first` on.
+
+        It reads in ever larger batches: a day can be 17,000 pages, and a follower wants just one.
+        """
         batch = 1
         while True:
             for text in each(self._store.get, map(self._page_key, range(first, first + batch))):

@@ -1,4 +1,4 @@
-"""The entries of a run's journal. Their JSON is a stored format."""
+"""Defines the entries of a run's journal. Their JSON is a stored format."""
 
 import os
 import time

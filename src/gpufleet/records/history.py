@@ -1,4 +1,4 @@
-"""What the clouds have delivered: probes, launches, and the lives of spot nodes.
+"""Records what the clouds have delivered: probes, launches, and the lives of spot nodes.
 
 Each machine adds to a file of its own for each day, so that writers never race, and a month is
 read in a few requests.
@@ -52,8 +52,11 @@ def add(store: Store, observations: Sequence[Observation]) -> None:
 
 
 def since(store: Store, moment: float) -> list[Observation]:
-    """These are only hints, so a line that cannot be read is skipped. Of several with one id the
-    first counts, but a drill overrules what the controller made of it."""
+    """Returns the observations that were made since a moment.
+
+    These are only hints, so a line that cannot be read is skipped. Of several with one id the first
+    counts, but a drill overrules what the controller made of it.
+    """
     names = store.children_after("history", _day(moment))
     found: dict[str, Observation] = {}
     for data in each(lambda name: store.get(f"history/{name}") or b"", names, at_once=16):

@@ -1,4 +1,4 @@
-"""Facts that are set once and then trusted: the backend's id, and each machine's host keys."""
+"""Keeps what is set once and then trusted: the backend's id, and each machine's host keys."""
 
 import os
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ _BACKEND_ID = "backend-id"
 
 
 def backend_id(store: Store) -> str:
-    """Tells this state's cloud resources from those of any other state."""
+    """Returns the id that tells this state's cloud resources from those of any other state."""
     known = store.get(_BACKEND_ID) or store.set_once(_BACKEND_ID, os.urandom(8).hex().encode())
     return known.decode().strip()
 
@@ -19,6 +19,9 @@ def pinned_host_keys(store: Store, machine_id: str) -> tuple[str, ...]:
 
 
 def pin_host_keys(store: Store, machine_id: str, keys: Sequence[str]) -> tuple[str, ...]:
-    """Keyed by machine and not by address, which clouds reuse. The first pin stands."""
+    """Pins a machine's host keys, and returns those that stand: the first pin wins.
+
+    They are kept by machine and not by address, which clouds reuse.
+    """
     pinned = store.set_once(f"host-keys/{machine_id}", "\n".join(keys).encode())
     return tuple(pinned.decode().splitlines())

@@ -1,4 +1,4 @@
-"""An append-only log in a store. Writers compete for the next slot, so one history wins."""
+"""Keeps an append-only log in a store. Writers compete for the next slot, so one history wins."""
 
 import json
 import threading
@@ -45,19 +45,28 @@ class Journal:
                 self._confirm(self._store.set_once(self._next_key(), data))
 
     def require_the_lead(self) -> None:
-        """Before an act that comes ahead of its entry, such as ending a machine."""
+        """Raises Superseded if another controller has written to the journal.
+
+        Call it before an act that comes ahead of its entry, such as ending a machine.
+        """
         with self.turn:
             while (data := self._store.get(self._next_key())) is not None:
                 self._confirm(data)
 
     def _confirm(self, in_the_next_slot: bytes) -> None:
-        """An append whose reply was lost may have filled the slot, and that is no rival."""
+        """Takes in the next slot's entry if it is our own, and else raises Superseded.
+
+        An append whose reply was lost may have filled the slot, and that is no rival.
+        """
         if in_the_next_slot not in self._unconfirmed:
             raise Superseded(_TAKEN_OVER)
         self.events.append(self._unconfirmed.pop(in_the_next_slot))
 
     def _read_ahead(self) -> None:
-        """A sweep has thousands of entries, and each is a round trip to a bucket."""
+        """Reads a batch of the next entries at once.
+
+        A sweep has thousands of entries, and each is a round trip to a bucket.
+        """
         for data in each(self._store.get, map(self._next_key, range(_READ_AHEAD - 1))):
             if data is None:
                 return

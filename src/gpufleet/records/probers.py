@@ -1,4 +1,7 @@
-"""Where each prober may have made something. Written first, and deleted once all of it is gone."""
+"""Records where each prober may have made something.
+
+A record is written first, and deleted once all that it covers is gone.
+"""
 
 import json
 from typing import NamedTuple
@@ -33,7 +36,10 @@ def withdraw(store: Store, name: str) -> None:
 
 
 def declared(store: Store) -> list[Intent]:
-    """One that cannot be read is left out, and what it made is left to `gc`."""
+    """Returns what each prober has declared.
+
+    One that cannot be read is left out, and what it made is left to `gc`.
+    """
     intents = []
     for name in (child.removesuffix(".json") for child in store.children("probers")):
         try:

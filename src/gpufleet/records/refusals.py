@@ -1,4 +1,4 @@
-"""Launches that a cloud refused, so that the next one does not queue at the same door."""
+"""Records the launches that a cloud refused, so that the next one tries elsewhere first."""
 
 import json
 import os
@@ -21,7 +21,7 @@ class RefusalRecord:
 
 
 def remember(store: Store, record: RefusalRecord) -> None:
-    """Filed under the day that it expires, so that reading skips the past."""
+    """Stores a refusal under the day that it expires, so that reading skips the past."""
     key = f"refusals/{_day(record.until)}/{record.until:.0f}-{os.urandom(4).hex()}.json"
     store.create(key, json.dumps({"format": REFUSAL_FORMAT, **asdict(record)}).encode())
 
@@ -38,7 +38,7 @@ def in_force(store: Store, now: float | None = None) -> list[RefusalRecord]:
 
 
 def _parse(data: bytes) -> RefusalRecord | None:
-    """These are only hints, so one that cannot be read is skipped."""
+    """Returns a stored refusal, or None if it cannot be read: these are only hints."""
     try:
         fields = json.loads(data)
         if fields["format"] <= REFUSAL_FORMAT:

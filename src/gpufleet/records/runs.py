@@ -1,4 +1,4 @@
-"""Where each run's journal, code and logs lie in the store."""
+"""Defines where each run's journal, code and logs lie in the store."""
 
 import copy
 import io
@@ -45,7 +45,7 @@ class RunRecord:
         return f"{self._logs}/{attempt}/{rank}.log"
 
     def of_trial(self, number: int) -> "RunRecord":
-        """The same record, with that trial's logs in place of the nodes'."""
+        """Returns the same record, with that trial's logs in place of the nodes'."""
         record = copy.copy(self)
         record._logs = f"{self._logs}/trial-{number}"
         return record
@@ -67,7 +67,10 @@ class RunRecord:
         self.store.put(self._move_key(attempt), json.dumps(fields).encode())
 
     def requested_move(self, attempt: int) -> Move | None:
-        """One that cannot be read is skipped: the controller must go on guarding the run."""
+        """Returns the move that was asked of an attempt, if any.
+
+        One that cannot be read is skipped: the controller must go on guarding the run.
+        """
         if (data := self.store.get(key := self._move_key(attempt))) is None:
             return None
         try:
@@ -107,7 +110,7 @@ def run_with_id(store: Store, run_id: str) -> RunRecord | None:
 
 
 def latest_runs(store: Store) -> list[RunRecord]:
-    """The last run of every job. Only the last can be unfinished."""
+    """Returns the last run of every job. Only the last can be unfinished."""
     records: list[RunRecord] = []
     for name in store.children("runs"):
         try:
