@@ -1,4 +1,7 @@
-"""The `gpufleet` command. Each command imports what it needs when it runs, to start quickly."""
+"""Defines the `gpufleet` command.
+
+To start quickly, each command imports what it needs as it runs.
+"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Commands about what is being paid for."""
+"""Defines the commands about what is being paid for."""
 
 from __future__ import annotations
 

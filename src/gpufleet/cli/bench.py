@@ -1,4 +1,4 @@
-"""Commands that benchmark a fleet, with CloudAI's modes and flags."""
+"""Defines the commands that benchmark a fleet, with CloudAI's modes and flags."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def bench() -> None:
 
 
 def _mode(action: Callable[..., None]) -> click.Command:
-    """A command whose action gets the shared options as one request."""
+    """Makes a command whose action gets the shared options as one request."""
 
     def command(
         log_file: Path | None,

@@ -1,4 +1,4 @@
-"""Commands that read finished benchmark runs."""
+"""Defines the commands that read finished benchmark runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Commands on a store of checkpoints."""
+"""Defines the commands on a store of checkpoints."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Showing a price, and asking before money is spent or anything is deleted."""
+"""Shows a price, and asks before money is spent or anything is deleted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `run --controller cloud` calls on the controller's node. No user types these."""
+"""Defines what `run --controller cloud` calls on the controller's node. No user types these."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The command that ends a run or a fleet."""
+"""Defines the command that ends a run or a fleet."""
 
 from pathlib import Path
 

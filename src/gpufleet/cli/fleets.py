@@ -1,4 +1,4 @@
-"""Commands that build, reach and destroy fleets."""
+"""Defines the commands that build, reach and destroy fleets."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""The command that starts a team's repository."""
+"""Defines the command that starts a team's repository."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Commands for working on a fleet by hand."""
+"""Defines the commands for working on a fleet by hand."""
 
 from __future__ import annotations
 

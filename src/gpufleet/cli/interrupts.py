@@ -1,4 +1,4 @@
-"""Ctrl-C as a request to clean up."""
+"""Treats Ctrl-C as a request to clean up."""
 
 import signal
 import threading
@@ -11,9 +11,10 @@ from gpufleet.progress import log
 
 @contextmanager
 def cancel_on_interrupt(*also: signal.Signals) -> Iterator[threading.Event]:
-    """The first Ctrl-C sets the event, and the second leaves. A closed terminal does neither.
+    """Yields an event that the first Ctrl-C sets.
 
-    The signals in `also` set the event however often they come.
+    The second Ctrl-C leaves. A closed terminal does neither. The signals in `also` set the event
+    however often they come.
     """
     cancel = threading.Event()
 
@@ -42,7 +43,7 @@ def cancel_on_interrupt(*also: signal.Signals) -> Iterator[threading.Event]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """While a question waits for its answer, Ctrl-C means what it always does."""
+    """Gives Ctrl-C its usual meaning in the block, while a question waits for its answer."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Commands about jobs."""
+"""Defines the commands about jobs."""
 
 from __future__ import annotations
 

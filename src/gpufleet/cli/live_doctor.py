@@ -1,4 +1,4 @@
-"""`doctor --live` in a terminal: the price, the question, Ctrl-C and the report."""
+"""Runs `doctor --live` in a terminal: the price, the question, Ctrl-C and the report."""
 
 import tempfile
 from collections.abc import Sequence
@@ -70,7 +70,10 @@ def print_report(
     *,
     json: bool,
 ) -> None:
-    """As text, it leaves out those of the ordinary `checks` that have passed."""
+    """Prints the checks without the user's private names.
+
+    As text, it leaves out those of the ordinary `checks` that have passed.
+    """
     shown = checks if json else [check for check in checks if check.verdict != "ok"]
     names = report.private_names(project, clouds)
     public = [report.anonymous(check, names) for check in (report.versions(), *shown, *tried)]

@@ -1,4 +1,4 @@
-"""Commands about prices and places."""
+"""Defines the commands about prices and places."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Defines the options that several commands share."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +13,7 @@ FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
 def each_parsed(parse: Callable[[str], Any]) -> Callable[..., tuple[Any, ...]]:
-    """For an option that may be repeated, or hold several values between commas."""
+    """Returns the callback for an option that may be repeated, or hold values between commas."""
 
     def callback(context: object, option: object, texts: tuple[str, ...]) -> tuple[Any, ...]:
         try:

@@ -1,4 +1,4 @@
-"""Results go to stdout. Progress, and the output of a job that is being run, go to stderr."""
+"""Prints results to stdout. Progress, and the output of a job that is being run, go to stderr."""
 
 import json
 import logging

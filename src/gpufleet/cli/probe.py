@@ -1,4 +1,4 @@
-"""Commands that measure whether the clouds have GPUs to give."""
+"""Defines the commands that measure whether the clouds have GPUs to give."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`gpufleet ray`: Ray's settings, our profiles of them, and the drill."""
+"""Defines `gpufleet ray`: Ray's settings, our profiles of them, and the drill."""
 
 from collections.abc import Sequence
 from json import dumps

@@ -1,4 +1,4 @@
-"""Commands for pull requests, and for what follows a merge."""
+"""Defines the commands for pull requests, and for what follows a merge."""
 
 import sys
 from functools import partial

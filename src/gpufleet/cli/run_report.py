@@ -1,4 +1,4 @@
-"""`report`: a run's attempts, its lost work, and its saving against on demand."""
+"""Shows a run's attempts, its lost work, and its saving against on demand, for `report`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,10 @@ def report(name: str, html: Path | None, json: bool) -> None:
 
 
 def _on_demand_price(run: RunState) -> float | None:
-    """Of the first fleet, at today's list price."""
+    """Returns the first fleet's hourly price on demand.
+
+    For a spot fleet, it is today's list price.
+    """
     from gpufleet.control.spot_history import offer_in
     from gpufleet.market.need import Need
     from gpufleet.market.ranking import candidates

@@ -19,7 +19,7 @@ from gpufleet.progress import duration, log
 
 @contextmanager
 def saying_what_bills() -> Iterator[None]:
-    """However the block ends, the user hears of a run that it left unfinished."""
+    """Tells the user of a run that the block left unfinished, whatever exception ended it."""
     try:
         yield
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""What `select` prints."""
+"""Prints what `select` has chosen."""
 
 from dataclasses import asdict
 from typing import Any

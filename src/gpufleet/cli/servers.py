@@ -1,4 +1,4 @@
-"""Commands that bring a port of a node to this machine."""
+"""Defines the commands that bring a port of a node to this machine."""
 
 from __future__ import annotations
 
@@ -162,7 +162,7 @@ def _show(value: object, text: str, json: bool) -> None:
 
 @contextmanager
 def _until_interrupted() -> Iterator[None]:
-    """Ctrl-C is the ordinary way out of a tunnel."""
+    """Ends the block quietly on Ctrl-C, which is the ordinary way out of a tunnel, or SIGTERM."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""Commands that prepare or check a machine."""
+"""Defines the commands that prepare or check a machine."""
 
 import shlex
 import shutil

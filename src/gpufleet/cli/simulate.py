@@ -1,4 +1,4 @@
-"""Commands that live a job through recorded spot capacity."""
+"""Defines the commands that simulate a job on recorded spot capacity."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Commands that act on a job while it runs."""
+"""Defines the commands that act on a job while it runs."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""A sweep's table."""
+"""Shows a sweep's table."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def trials_as_json(run: RunState) -> dict[str, Any]:
 
 
 def with_trials(run: RunState, summary: str) -> str:
-    """A sweep's summary comes below its table."""
+    """Returns the summary, below the table of trials if the run is a sweep that has ended."""
     from gpufleet.control.sweep import results
 
     if run.job.matrix is None or run.verdict is None:

@@ -1,4 +1,4 @@
-"""`status --watch`."""
+"""Keeps the status on the screen, for `status --watch`."""
 
 import sys
 import time
@@ -20,7 +20,10 @@ _HEADINGS = ("NAME", "STATE", "NODES", "GPU USE", "CHECKPOINT", "PER HOUR", "SPE
 
 
 def keep_showing(backend: Backend, look: Callable[[], Sequence[Status]], if_empty: str) -> None:
-    """Until Ctrl-C. On a terminal each view replaces the last."""
+    """Shows the statuses again and again until Ctrl-C.
+
+    On a terminal each view replaces the last.
+    """
     reader = MetricsReader(backend)
     with suppress(KeyboardInterrupt):
         while True:
