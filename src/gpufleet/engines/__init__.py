@@ -1,4 +1,4 @@
-"""What a job's `engine` makes of its `run` script on one node. Pure."""
+"""Works out what a job's `engine` makes of its `run` script on one node. Pure."""
 
 from gpufleet.engines import clusters, torchrun
 from gpufleet.engines.command import Command, RankPlace

@@ -1,4 +1,4 @@
-"""`engine: ray`, `mpi` and `slurm`: every node hands the script to the agent's cluster host."""
+"""Has every node hand the script to the agent's cluster host, for `ray`, `mpi` and `slurm`."""
 
 import json
 from typing import Any
@@ -30,7 +30,7 @@ def command(engine: str, script: str, place: RankPlace, ray: RaySettings | None)
 def member(
     engine: str, rank: int, hosts: tuple[str, ...], gpus: int, ray: RaySettings | None = None
 ) -> dict[str, Any]:
-    """A node's place in a cluster, as its agent reads it."""
+    """Returns a node's place in a cluster, as its agent reads it."""
     described = {"engine": engine, "rank": rank, "hosts": list(hosts), "gpus": gpus}
     if engine != "ray":
         return described
@@ -39,7 +39,7 @@ def member(
 
 
 def obstacle(engine: str | None, cloud: Cloud, *, standing: bool = False) -> str | None:
-    """Why the engine cannot work on this cloud."""
+    """Returns why the engine cannot work on this cloud, or None if it can."""
     if provider_of(cloud).node == "vm":
         return None
     where, fit = provider_of(cloud).title, [p.name for p in providers() if p.node == "vm"]

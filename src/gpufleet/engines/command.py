@@ -1,4 +1,4 @@
-"""What every engine takes and gives."""
+"""Defines what every engine takes and gives."""
 
 from dataclasses import dataclass
 

@@ -25,7 +25,7 @@ _USE_INTERFACE = (
 
 
 def statements(place: RankPlace) -> list[str]:
-    """Bash that exports each variable which the job has not set itself."""
+    """Returns bash that exports each network variable which the job has not set itself."""
     provider = provider_of(place.cloud)
     if provider.node == "folder" or place.nodes == 1:
         return [_LOOPBACK, _USE_INTERFACE]

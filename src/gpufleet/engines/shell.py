@@ -35,7 +35,7 @@ class Word:
 
 
 def commands(script: str) -> Iterator[list[Word]]:
-    """Each simple command, from its program on."""
+    """Yields each simple command, from its program on."""
     words: list[Word] = []
     is_target = False
     for token in _tokens(script + "\n"):

@@ -1,4 +1,7 @@
-"""`engine: torchrun`. Settings are PET_ variables, so a flag in the job's script overrides one."""
+"""Implements `engine: torchrun`.
+
+Settings are PET_ variables, so a flag in the job's script overrides one.
+"""
 
 import re
 from itertools import pairwise
