@@ -1,1 +1,1 @@
-"""Pages, plots and spreadsheets, in which a user's text stays text."""
+"""Makes pages, plots and spreadsheets, in which a user's text stays text."""

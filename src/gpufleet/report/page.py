@@ -1,10 +1,13 @@
-"""One self-contained HTML page. Templates extend "page.html", and all that they show is escaped."""
+"""Renders one self-contained HTML page.
+
+Templates extend "page.html", and all that they show is escaped.
+"""
 
 import jinja2
 
 
 def render(package: str, template: str, **values: object) -> bytes:
-    """`template` lies in `package`, beside its code."""
+    """Renders a page from `template`, which lies in `package`, beside its code."""
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.PackageLoader(name, "") for name in (package, __package__)]

@@ -1,4 +1,4 @@
-"""Plots, as the `src` of an image that needs no other file."""
+"""Draws plots, each as the `src` of an image that needs no other file."""
 
 import base64
 import io
@@ -23,7 +23,10 @@ def curves(
     ideal: Series = (),
     logarithmic: bool = False,
 ) -> str:
-    """The x axis goes by powers of two. Labels are the caller's own words, never a user's."""
+    """Plots lines over an x axis that goes by powers of two, and returns the image's `src`.
+
+    Labels are the caller's own words, never a user's.
+    """
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(5.4, 3.1))
         figure.subplots_adjust(left=0.13, right=0.97, bottom=0.16, top=0.96)
@@ -54,7 +57,10 @@ class Range(NamedTuple):
 
 
 def ranges_by_hour(lines: Mapping[str, Sequence[Range]], *, y_label: str) -> str:
-    """Points with whiskers, side by side within each hour. Labels are never a user's words."""
+    """Plots points with whiskers, side by side within each hour, and returns the image's `src`.
+
+    Labels are never a user's words.
+    """
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(5.4, 3.1))
         figure.subplots_adjust(left=0.13, right=0.97, bottom=0.16, top=0.9)

@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet opens as it was written."""
+"""Writes CSV that a spreadsheet opens as it was written."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
 
 
 def _cell(value: object) -> str:
-    """A spreadsheet would run text that starts as a formula does."""
+    """Returns a cell's text, escaped if it starts as a formula does: a spreadsheet would run it."""
     text = "" if value is None else str(value)
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
     return f"'{text}" if is_formula else text

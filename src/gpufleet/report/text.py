@@ -1,4 +1,4 @@
-"""Tables for a terminal."""
+"""Lays out tables for a terminal."""
 
 from collections.abc import Sequence
 
@@ -10,5 +10,5 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _on_one_line(text: str) -> str:
-    """Control characters in a user's text would break the columns, or steer the terminal."""
+    """Escapes control characters, which would break the columns or steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""A picture of where a job ran, over where there was room."""
+"""Draws a picture of where a job ran, over where there was room."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,10 @@ def timeline(
     title: str,
     file_format: str,
 ) -> bytes:
-    """`zones` holds the spans of each kind: `room`, `spot` and `on-demand`."""
+    """Draws a job's way through the zones, and returns the image.
+
+    `zones` holds the spans of each kind: `room`, `spot` and `on-demand`.
+    """
     rows = {zone: row for row, zone in enumerate(zones)}
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(10, 1.4 + 0.3 * len(rows)), layout="constrained")
