@@ -1,4 +1,4 @@
-"""How late a dependent test starts, and how long a scenario of 1,000 tests takes to dry-run.
+"""Measures how late a dependent test starts, and how long a dry run of 1,000 tests takes.
 
 Run it with `python -m perf.bench`. Each test prints the time, so a delay runs from one
 test's last act to the next one's first. The baselines are a loop that polls every second, as

@@ -1,4 +1,4 @@
-"""How fast checkpoints are saved and restored, and in how much memory, beside other tools.
+"""Measures the speed and memory of saving and restoring checkpoints, beside other tools.
 
 Run it with `python -m perf.checkpoint [speed] [s3] [large] [files]`. Every figure is a
 whole command on incompressible data that is in the page cache. gpufleet syncs for itself, and so
@@ -118,7 +118,10 @@ def files(bench: Bench, runs: int) -> list[Row]:
 
 @contextmanager
 def moto() -> Iterator[str]:
-    """In a process of its own: a child's peak memory counts its parent's at the fork."""
+    """Runs a moto server, and yields its URL.
+
+    It has a process of its own: a child's peak memory counts its parent's at the fork.
+    """
     address = "127.0.0.1", free_ports(1)[0]
     command = [sys.executable, "-m", "moto.server", "-H", address[0], "-p", str(address[1])]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:

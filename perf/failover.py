@@ -1,4 +1,4 @@
-"""What each refused zone adds to `gpufleet up`, on the AWS test cloud. It needs root.
+"""Measures what each refused zone adds to `gpufleet up`, on the AWS test cloud. It needs root.
 
 Run it with `python -m perf.failover`. The baseline is the same launch with no refusal.
 """

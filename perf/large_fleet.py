@@ -1,4 +1,4 @@
-"""A large fleet under EC2's rate limits, on the AWS test cloud. It needs root.
+"""Measures a large fleet under EC2's rate limits, on the AWS test cloud. It needs root.
 
 Run it with `python -m perf.large_fleet`. The instances boot no node.
 """

@@ -1,4 +1,4 @@
-"""How long a live `gpufleet select` takes when 30 AWS regions each answer in 300 ms.
+"""Measures how long a live `gpufleet select` takes when 30 AWS regions each answer in 300 ms.
 
 Run it with `python -m perf.live_select`. AWS is an HTTPS stand-in on loopback, so the
 figures count the work of TLS, but not DNS or the round trips of opening a connection.

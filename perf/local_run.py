@@ -1,4 +1,4 @@
-"""How long a trivial two-node local `run` takes, from start to destroyed.
+"""Measures how long a trivial two-node local `run` takes, from start to destroyed.
 
 Run it with `python -m perf.local_run`. The baseline is the same fleet, built, deployed
 and destroyed by hand, with no job.

@@ -27,7 +27,7 @@ def sample(
     env: Mapping[str, str] | None = None,
     code: int = 0,
 ) -> Sample:
-    """Wall time, and the peak resident memory of the largest process."""
+    """Runs a command, and returns its wall time and its largest process's peak resident memory."""
     started = time.perf_counter()
     child = subprocess.Popen(
         command, cwd=cwd, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

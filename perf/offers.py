@@ -1,4 +1,4 @@
-"""How quickly `offers` and `--help` answer, as whole processes.
+"""Measures how quickly `offers` and `--help` answer, as whole processes.
 
 Run it with `python -m perf.offers CATALOG`, where CATALOG holds gcp/vms.csv.
 """
@@ -16,7 +16,10 @@ READ_ONLY = "import csv, sys; rows = list(csv.DictReader(open(sys.argv[1])))"
 
 
 def multiplied(catalog: Path, times: int, folder: Path) -> Path:
-    """The same machines in `times` as many regions, so that the matches grow with the rows."""
+    """Writes a catalog with the same machines in `times` as many regions, and returns its folder.
+
+    So the matches grow with the rows.
+    """
     (folder / "gcp").mkdir()
     with (catalog / "gcp/vms.csv").open() as source, (folder / "gcp/vms.csv").open("w") as sink:
         reader = csv.DictReader(source)

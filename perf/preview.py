@@ -1,4 +1,4 @@
-"""How long a preview of one changed stack among 20 takes, without credentials.
+"""Measures how long a preview of one changed stack among 20 takes, without credentials.
 
 Run it with `python -m perf.preview`. The change adds two nodes to an AWS fleet that has
 shared storage. The second row is a change that touches no fleet.

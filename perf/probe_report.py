@@ -1,4 +1,4 @@
-"""How long `probe report` takes on a million records, as a whole process.
+"""Measures how long `probe report` takes on a million records, as a whole process.
 
 Run it with `python -m perf.probe_report`. The file takes about 480 MB.
 """
@@ -29,7 +29,7 @@ OFFERS = [
 
 
 def write_records(path: Path, count: int) -> None:
-    """Made-up trials, in the lines that `probe run` writes. One in ten fails."""
+    """Writes made-up trials, in the lines that `probe run` writes. One in ten fails."""
     chance, at = random.Random(0), 1.7e9
     with path.open("wb") as file:
         for number in range(count):

@@ -1,4 +1,4 @@
-"""How soon a two-node local run notices a lost node, and how soon it is back after a notice.
+"""Measures how soon a two-node local run notices a lost node, and is back after a notice.
 
 Run it with `python -m perf.recovery`. The baseline is the same run's first start, from
 the command to the job's first line, which is what recovering by a relaunch would cost.

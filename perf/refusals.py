@@ -1,4 +1,4 @@
-"""How soon input past a limit is refused.
+"""Measures how soon input past a limit is refused.
 
 Run it with `python -m perf.refusals`. Each command must exit 2 and name its limit.
 The baseline is a small job file with one misspelled key.
@@ -20,7 +20,7 @@ def scenario(nodes: str = "n1", tests: int = 1) -> str:
 
 
 def cases() -> list[tuple[str, tuple[str, ...], str, str]]:
-    """A name, the command, its file's text, and what its message must hold."""
+    """Returns each case's name, command, file text, and what its message must hold."""
     levels = "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12))
     hundred, names = list(range(100)), ",".join(f"n{n}" for n in range(100_001))
     cube = f"run: x\nmatrix: {dict.fromkeys('ABCDE', hundred)}"

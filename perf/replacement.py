@@ -1,4 +1,4 @@
-"""How soon a lost node's replacement is asked for, on the AWS test cloud. It needs root.
+"""Measures how soon a lost node's replacement is asked for, on the AWS test cloud. It needs root.
 
 Run it with `python -m perf.replacement`. The node is lost with no notice. In the
 baseline it is terminated at once, where a real GPU instance takes five minutes.

@@ -1,4 +1,4 @@
-"""How a run's phases and its controller grow with the fleet, and a preview with it.
+"""Measures how a run's phases and its controller grow with the fleet, and a preview with it.
 
 Run it with `python -m perf.scale`. The smallest fleet is the baseline. Local nodes
 share this machine's cores, so whatever real nodes would do side by side adds up here.

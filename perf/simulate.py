@@ -1,4 +1,4 @@
-"""How close the deadline policy comes to perfect foresight, and how quickly `simulate` answers.
+"""Measures how near the deadline policy comes to perfect foresight, and how fast `simulate` is.
 
 Run it with `python -m perf.simulate TRACES`, where TRACES holds aws-v100 and gcp-h100.
 """

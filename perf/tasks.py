@@ -1,4 +1,4 @@
-"""What a command costs through the Python API: on one node, on 16, over SSH, and with much output.
+"""Measures what a command costs in the Python API: on 1 node, on 16, over SSH, with much output.
 
 Run it with `python -m perf.tasks`. The SSH part uses a node of the GCP test cloud, which
 needs root, through a relay that delays each way by 10 ms.
@@ -46,7 +46,10 @@ def show(name: str, ms: float, target: float | None = None) -> float:
 
 
 def by_send_keys(folder: Path) -> float:
-    """As ncluster does it: tmux types the command, and a file of its status is polled."""
+    """Returns the median milliseconds of a command that is run as ncluster does it.
+
+    tmux types the command, and a file of its status is polled.
+    """
     tmux, status = ["tmux", "-f", os.devnull, "-S", "./socket"], folder / "status"
     subprocess.run([*tmux, "new-session", "-d", "bash", "--norc"], cwd=folder, check=True)
 
@@ -100,7 +103,7 @@ def local() -> None:
 
 
 def slow_relay(address: str) -> int:
-    """The port on loopback that leads to that sshd."""
+    """Starts a relay that delays traffic to that address's sshd, and returns its loopback port."""
     door = socket.create_server(("127.0.0.1", 0))
 
     def carry(source: socket.socket, sink: socket.socket) -> None:

@@ -1,4 +1,4 @@
-"""What a training loop pays for `gpufleet_job`, in each step and in each commit.
+"""Measures what a training loop pays for `gpufleet_job`, in each step and in each commit.
 
 Run it with `python -m perf.trainers`. Two local nodes run one job, which times itself.
 Its checkpoint folder holds 1 GiB of earlier steps, and each commit adds 64 MiB. The baseline is

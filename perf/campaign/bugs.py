@@ -1,4 +1,4 @@
-"""Bugs to plant in the product, which show that each rule of the campaign can be broken."""
+"""Plants bugs in the product, to show that each rule of the campaign can be broken."""
 
 from collections.abc import Callable, Iterable
 from pkgutil import resolve_name

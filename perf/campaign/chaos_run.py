@@ -194,7 +194,10 @@ class ChaosRun:
         time.sleep(seconds)
 
     def _is_under_way(self) -> bool:
-        """Faults wait for this, since trouble before a run's first attempt ends it by design."""
+        """Tells whether the newest run has made progress, or the job is over.
+
+        Faults wait for this, since trouble before a run's first attempt ends it by design.
+        """
         has_begun = self._progress() > self._progress_at_the_submission
         return (has_begun and not self._owner.status) or self._is_over()
 

@@ -1,4 +1,4 @@
-"""What must hold after a job's runs, whatever struck them. Pure."""
+"""Checks what must hold after a job's runs, whatever struck them. Pure."""
 
 import errno
 import re
@@ -109,7 +109,10 @@ def _fencing(aftermath: Aftermath) -> Iterator[str]:
 
 
 def _outputs(aftermath: Aftermath) -> Iterator[str]:
-    """A job that was lost as it finished may be run again, but must not pass for a success."""
+    """Yields a complaint for each part that finished and lacks outputs.
+
+    A job that was lost as it finished may be run again, but must not pass for a success.
+    """
     for each in aftermath.arrivals:
         missing = [*each.missing, *["some digests"] * (len(each.digests) < len(each.undisturbed))]
         was_safe = each.finished_at and not _was_lost_before_it_was_safe(each, aftermath)

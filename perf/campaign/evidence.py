@@ -78,7 +78,10 @@ def endings(world: World, runs: Sequence[RunState]) -> Iterator[Ending]:
 
 
 def checkpoints(records: Sequence[RunRecord], said: str) -> list[Checkpoints]:
-    """`said` is what the controllers have shown. A trial's log is only in the records."""
+    """Returns what the runs show of the job's checkpoints, or of each trial's in a sweep.
+
+    `said` is what the controllers have shown. A trial's log is only in the records.
+    """
     runs = [replay(record.journal.events) for record in records]
     if not runs[0].job.matrix:
         return [_checkpoints(runs, said)]

@@ -1,4 +1,4 @@
-"""The job's owner, who does what the manual says: attaches again, or runs the job again."""
+"""Acts as the job's owner, who does what the manual says: attaches again, or runs the job again."""
 
 import json
 import re
@@ -80,7 +80,7 @@ class Owner:
 
     @property
     def status(self) -> str | None:
-        """How the newest run has ended, once a controller has said so."""
+        """Returns how the newest run has ended, once a controller has said so."""
         last = self._controllers[-1]
         if last.process.poll() is None or not (report := last.stdout).endswith("}\n"):
             return None

@@ -1,4 +1,4 @@
-"""Real agents in tmux, on the stand-in cloud. Pulumi and pyinfra, the slow parts, are left out."""
+"""Runs real agents in tmux on the stand-in cloud, without the slow parts: Pulumi and pyinfra."""
 
 import math
 import os

@@ -1,4 +1,7 @@
-"""The AWS test cloud: Pulumi, the provider, sshd, pyinfra, tmux and the S3 client are all real."""
+"""Runs jobs on the AWS test cloud.
+
+Pulumi, the provider, sshd, pyinfra, tmux and the S3 client are all real.
+"""
 
 import csv
 import os

@@ -1,4 +1,4 @@
-"""A cloud in a folder. A machine is a small tmpfs, and a ledger that is the truth about it.
+"""Keeps a cloud in a folder. A machine is a small tmpfs, and a ledger that is the truth about it.
 
 Every change is one appended line, so a controller that is killed never leaves one half made.
 """

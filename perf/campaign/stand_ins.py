@@ -1,4 +1,4 @@
-"""The gpufleet command, with instant launches and deploys on the stand-in cloud."""
+"""Runs the gpufleet command, with instant launches and deploys on the stand-in cloud."""
 
 import os
 import shlex

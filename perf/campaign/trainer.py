@@ -1,4 +1,4 @@
-"""The campaign's job. Each step's digest depends on the last, so any wrong resume shows.
+"""Runs as the campaign's job. Each step's digest depends on the last, so any wrong resume shows.
 
 It shares a folder with the campaign, which is on no node's disk. There it learns when to hurry
 through its remaining steps, and notes what it has done.

@@ -1,4 +1,4 @@
-"""Where a run takes place, and what can be done to it there."""
+"""Defines where a run takes place, and what can be done to it there."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
