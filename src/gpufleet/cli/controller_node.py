@@ -48,7 +48,7 @@ def start(run_id: str) -> None:
 
     os.environ.update(json.load(sys.stdin))
     _find(run_id)
-    watchdog.node_ref(run_id)
+    watchdog.start(run_id)
 
 
 @controller_node.command()

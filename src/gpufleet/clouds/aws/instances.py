@@ -81,7 +81,7 @@ def image_gib(region: str, image_id: str) -> int | None:
             for image in ec2.call("describe_images", ImageIds=[image_id])["Images"]:
                 disks = image.get("BlockDeviceMappings", [])
                 root = (disk for disk in disks if disk["DeviceName"] == image["RootDeviceName"])
-                return int(next(root, {}).get("Ebs", {}).get("VolumeSize", 0))
+                return sum(int(disk.get("Ebs", {}).get("VolumeSize", 0)) for disk in root)
     except ApiError as error:
         if not error.code.startswith("InvalidAMIID"):
             raise

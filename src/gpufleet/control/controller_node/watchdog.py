@@ -28,7 +28,7 @@ def folder_for(run_id: str) -> Path:
     return Path.home() / ROOT / "runs" / run_id / "controller"
 
 
-def node_ref(run_id: str) -> None:
+def start(run_id: str) -> None:
     """Starts the watchdog apart from this login.
 
     It inherits the variables, and no file has them.
