@@ -1,4 +1,4 @@
-"""The providers, which give nodes. They are found through an entry point group.
+"""Finds the providers, which give nodes, through an entry point group.
 
 Every layer may import this module and `provider`, so both stay light: no SDK, and no pydantic.
 """

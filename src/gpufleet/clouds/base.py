@@ -1,4 +1,4 @@
-"""What every cloud's adapter answers."""
+"""Defines what every cloud's adapter answers."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ BACKEND_TAG = "gpufleet:backend"
 
 
 def has_ended(state: MachineState, cloud: Cloud, age_seconds: float) -> bool:
-    """A rented cloud's listing lags behind its launches, so a new machine may only seem gone."""
+    """Tells whether a machine in this state has ended.
+
+    A rented cloud's listing lags behind its launches, so a new machine may only seem gone.
+    """
     from gpufleet.clouds import rented
 
     unlisted = state == "gone" and cloud in rented() and age_seconds < LISTING_LAG_SECONDS
@@ -122,33 +125,39 @@ class CloudAdapter(ABC):
 
     @abstractmethod
     def machine_states(self, region: str, ids: Sequence[str]) -> dict[str, MachineState]:
-        """An id that the cloud does not list is `gone`. A new one may be listed late."""
+        """Returns each machine's state.
+
+        An id that the cloud does not list is `gone`. A new one may be listed late.
+        """
 
     @abstractmethod
     def end_machine(self, region: str, machine_id: str) -> bool:
-        """Ends it for good, even if stopped, without waiting. Tells whether the cloud knew it."""
+        """Ends a machine for good, even a stopped one, without waiting.
+
+        Tells whether the cloud knew it.
+        """
 
     @abstractmethod
     def translate(self, diagnostics: str, offer: Offer) -> LaunchError | None:
-        """What a failed `pulumi up` at this offer means, or None if that is not recognised."""
+        """Returns what a failed `pulumi up` at this offer means, or None if it is unrecognised."""
 
     def has_credentials(self) -> bool:
         return True
 
     def project(self) -> str | None:
-        """The project or account: the one given, or else the user's present one."""
+        """Returns the project or account: the one given, or else the user's present one."""
         return self._project
 
     def launch_times(self, region: str, ids: Sequence[str]) -> dict[str, float]:
-        """From when the cloud bills each machine for which it says so, in epoch seconds."""
+        """Returns when each machine began to bill, in epoch seconds, where the cloud says so."""
         return {}
 
     def host_keys(self, region: str, machine_id: str) -> tuple[str, ...]:
-        """The machine's SSH host keys as the cloud vouches for them; empty until it has booted."""
+        """Returns the SSH host keys that the cloud vouches for: none until the machine boots."""
         raise CloudError("it publishes no host keys")
 
     def default_image(self, region: str, machine: str, gpu: Gpu | None) -> str | None:
-        """The image to pin, or None without credentials."""
+        """Returns the image to pin, or None without credentials."""
         return None
 
     def own_image(self, fleet: Fleet, region: str) -> OwnImage | None:
@@ -156,7 +165,7 @@ class CloudAdapter(ABC):
         return None
 
     def image_family(self, machine: str, gpu: Gpu | None) -> str:
-        """Machines of one family can boot the same image."""
+        """Returns a machine's image family. Machines of one family can boot the same image."""
         return ""
 
     def needs_a_reserved_address(self, machine: str) -> bool:
@@ -168,7 +177,7 @@ class CloudAdapter(ABC):
         return False
 
     def usable_zones(self, region: str) -> list[str] | None:
-        """The zones that this account can use, or None without credentials."""
+        """Returns the zones that this account can use, or None without credentials."""
         return None
 
 
@@ -179,12 +188,14 @@ class Account(CloudAdapter):
 
     @abstractmethod
     def regions(self) -> list[str]:
-        """Every place that `tagged` can be asked about: the enabled regions, and `global`."""
+        """Returns every place that `tagged` takes: the enabled regions, and `global`."""
 
     @abstractmethod
     def tagged(self, region: str) -> list[Tagged]:
-        """What exists in a region with gpufleet's tags, whoever owns it. Ended machines, and
-        parts that go with their machine, are left out."""
+        """Returns what exists in a region with gpufleet's tags, whoever owns it.
+
+        Ended machines, and parts that go with their machine, are left out.
+        """
 
     @abstractmethod
     def delete(self, resources: Sequence[Tagged]) -> None:
@@ -200,10 +211,10 @@ class Account(CloudAdapter):
 
     @abstractmethod
     def checkup(self, regions: Sequence[str]) -> list[Check]:
-        """Credentials, permissions and GPU quota in the regions that match these globs."""
+        """Checks credentials, permissions and GPU quota in the regions that match these globs."""
 
     def tag_value(self, text: str) -> str:
-        """How the cloud holds a tag's value, which it may shorten or respell."""
+        """Returns a tag's value as the cloud holds it, which may be shortened or respelled."""
         return text
 
     def files_among(self, resources: Sequence[Tagged]) -> list[Tagged]:
@@ -216,8 +227,10 @@ class GivesSignals(CloudAdapter):
 
     @abstractmethod
     def observe(self, offers: Sequence[Offer], nodes: int, *, prices: bool = True) -> Signals:
-        """Live facts about this cloud's offers. Without `prices`, only what would stop a launch:
-        regions, offerings and quota."""
+        """Returns live facts about this cloud's offers.
+
+        Without `prices`, it asks only about what would stop a launch: regions, offerings and quota.
+        """
 
 
 class StopsAndStarts(CloudAdapter):
@@ -229,7 +242,7 @@ class StopsAndStarts(CloudAdapter):
 
     @abstractmethod
     def start_machines(self, region: str, ids: Sequence[str]) -> None:
-        """Waits until stopped machines run again, perhaps at new public addresses."""
+        """Starts stopped machines and waits until they run, perhaps at new public addresses."""
 
 
 class HasBuckets(CloudAdapter):
@@ -237,7 +250,7 @@ class HasBuckets(CloudAdapter):
 
     @abstractmethod
     def has_bucket(self, region: str, name: str) -> bool:
-        """Whether this account or project owns a bucket of that name."""
+        """Tells whether this account or project owns a bucket of that name."""
 
     @abstractmethod
     def bucket_region(self, near: str, name: str) -> str:
@@ -281,7 +294,10 @@ class GrantsControl(CloudAdapter):
         return controller_node
 
     def prepare_control(self) -> None:
-        """Before a node that will get control is built. Raises if the user could not grant it."""
+        """Prepares to grant control, before the node that will get it is built.
+
+        Raises if the user could not grant it.
+        """
 
     @abstractmethod
     def grant_control(self, identity: str) -> None:
@@ -289,4 +305,8 @@ class GrantsControl(CloudAdapter):
 
     @abstractmethod
     def control_is_in_force(self) -> bool:
-        """Asked on a node that has been granted control. A cloud that is slow to agree says so."""
+        """Tells whether a grant of control has taken effect.
+
+        It is asked on the node that was granted control, since a cloud may be slow to apply a
+        grant.
+        """

@@ -47,9 +47,10 @@ class Answers:
 def gather(
     feeds: Sequence[Feed], timeout_seconds: float = TIMEOUT_SECONDS, *, places: Feed | None = None
 ) -> Answers:
-    """`places` is one more feed, which lists the places worth asking about.
+    """Asks the feeds at once, and returns their values with notes on those that failed.
 
-    The others start without waiting for it, and those of a place that it leaves out are dropped.
+    `places` is one more feed, which lists the places worth asking about. The others start without
+    waiting for it, and those of a place that it leaves out are dropped.
     """
     deadline = time.monotonic() + timeout_seconds
     guide = _Inquiry(places) if places else None
@@ -120,7 +121,10 @@ def _cached(feed: Feed) -> tuple[Any, float]:
 
 
 def _remember(feed: Feed, value: Any) -> None:
-    """Not synced to disk, which would cost more than asking again: a torn file is only a miss."""
+    """Writes a feed's value to the cache.
+
+    It is not synced to disk, which would cost more than asking again: a torn file is only a miss.
+    """
     if max(feed.fresh_seconds, feed.stale_seconds):
         path = _path(feed)
         temporary = path.with_name(TEMPORARY_PREFIX + os.urandom(8).hex())

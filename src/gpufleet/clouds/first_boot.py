@@ -1,4 +1,4 @@
-"""What a new machine does at first boot: admit the fleet's keys, and arm its expiry.
+"""Writes what a new machine does at first boot: admit the fleet's keys, and arm its expiry.
 
 The expiry is a systemd timer, so it holds with no agent, no network and no controller.
 """
@@ -100,7 +100,7 @@ class Expiry(NamedTuple):
     idle_seconds: int | None = None
 
     def files(self) -> dict[str, str]:
-        """The text of each limit's file, by its path. An empty one sets no limit."""
+        """Returns the text of each limit's file, by its path. An empty one sets no limit."""
         names = ("lifetime-seconds", "stop-at", "idle-seconds")
         return {
             f"{EXPIRY_FOLDER}/{name}": f"{limit}\n" if limit else ""
@@ -109,7 +109,10 @@ class Expiry(NamedTuple):
 
 
 def cloud_config(ssh_keys: Sequence[str], expiry: Expiry, *, upgrades: bool = False) -> str:
-    """For cloud-init. `upgrades` leaves the image's unattended upgrades on, as for a jump host."""
+    """Returns the user data for cloud-init.
+
+    `upgrades` leaves the image's unattended upgrades on, as for a jump host.
+    """
     keys = [f"{key} {KEY_COMMENT}" for key in ssh_keys]
     config = {
         **({"ssh_authorized_keys": keys} if keys else {}),  # its schema wants one at least
@@ -126,7 +129,10 @@ def cloud_config(ssh_keys: Sequence[str], expiry: Expiry, *, upgrades: bool = Fa
 
 
 def startup_script(expiry: Expiry) -> str:
-    """For Google's guest agent. It runs at every boot, and must not undo a later deploy."""
+    """Returns the script for Google's guest agent.
+
+    It runs at every boot, and must not undo a later deploy.
+    """
     writes = [
         f"printf %s {shlex.quote(content)} | install -D -m {mode} /dev/stdin {path}"
         for path, content, mode in [_NO_UPGRADES, *_files(expiry, _DELETING_SERVICE)]
@@ -136,7 +142,10 @@ def startup_script(expiry: Expiry) -> str:
 
 
 def _files(expiry: Expiry, service: str) -> list[tuple[str, str, str]]:
-    """The timer is there even with no limit, so that a later deploy can set one."""
+    """Returns the path, text and mode of each of the expiry's files.
+
+    The timer is there even with no limit, so that a later deploy can set one.
+    """
     return [
         *((path, text, "0644") for path, text in expiry.files().items()),
         (_CHECK_PATH, _CHECK, "0755"),

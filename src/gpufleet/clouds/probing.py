@@ -1,4 +1,4 @@
-"""Short-lived machines, launched straight through a cloud's API to learn whether it has any.
+"""Launches short-lived machines straight through a cloud's API, to learn whether it has any.
 
 They admit no key, have no role, and live in a network of their own, which is free.
 """
@@ -28,14 +28,17 @@ class ProbeGroup(ABC):
 
     @abstractmethod
     def statuses(self) -> list[NodeStatus]:
-        """One for each machine. Raises CloudError if the cloud has given up on any."""
+        """Returns each machine's status. Raises CloudError if the cloud has given up on any."""
 
     @abstractmethod
     def recall(self) -> None:
-        """Returns once none bills, even if the launch failed or its reply was lost."""
+        """Ends the machines.
+
+        It returns once none bills, even if the launch failed or its reply was lost.
+        """
 
     def wait_until_gone(self) -> None:  # noqa: B027
-        """Until then they count against the quota."""
+        """Waits until the machines are gone. Until then they count against the quota."""
 
 
 class CloudProber(ABC):
@@ -44,7 +47,7 @@ class CloudProber(ABC):
     def __init__(
         self, cloud: Account, name: str, tags: Mapping[str, str], ssh_cidrs: Sequence[str] = ()
     ) -> None:
-        """What carries `tags` is ours. Anyone who shares the state may clear it away."""
+        """Takes what carries `tags` for its own. Anyone who shares the state may clear it away."""
         self.cloud, self.name, self.tags, self.ssh_cidrs = cloud, name, tags, ssh_cidrs
         self._new_tags = {**tags, OWNER_TAG: owner()}
         self._done: dict[tuple[str, ...], str] = {}
@@ -52,17 +55,20 @@ class CloudProber(ABC):
 
     @abstractmethod
     def probe_group(self, offer: Offer, name: str, nodes: int, lifetime_seconds: int) -> ProbeGroup:
-        """Builds the network that it needs, so that only the launch is left to time."""
+        """Returns a probe group, with its network built so that only the launch is left to time."""
 
     @abstractmethod
     def remove_all(self, regions: Sequence[str]) -> None:
-        """Also what an earlier process made under the same name and tags."""
+        """Deletes all that it made, and what an earlier process made with this name and tags."""
 
     def meaning(self, error: CloudError, offer: Offer) -> LaunchError | None:
         return self.cloud.translate(str(error), offer)
 
     def _once(self, make: Callable[[], str], *key: str) -> str:
-        """A network that failed halfway is carried on, not begun again."""
+        """Calls `make` once for each key, and returns its result.
+
+        So a network that failed halfway is carried on, not begun again.
+        """
         with self._lock:
             if key not in self._done:
                 self._done[key] = make()

@@ -1,4 +1,4 @@
-"""The contract of a provider: what it is like, what it costs, and where its other parts are.
+"""Defines a provider's contract: what it is like, what it costs, and where its other parts are.
 
 Nothing here asks a cloud anything; that is its adapter's work. Parts that import an SDK or
 pydantic are named as `module:attribute`, and loaded when they are used.
@@ -123,7 +123,7 @@ class Provider:
         return self.node == "vm"
 
     def default_image(self, fleet: Fleet) -> DefaultImage | None:
-        """Returns None if the fleet names an image of its own, or the cloud has none."""
+        """Returns the default image, or None if the fleet names its own or the cloud has none."""
         return None
 
     def nodes(self, rows: Sequence[Row], wanted: GpuFilter) -> Iterator[Row]:
@@ -149,7 +149,10 @@ class Provider:
         return False
 
     def quota_family(self, machine: str, gpu: Gpu | None) -> str:
-        """Machines of one family draw on the same quota, so one's refusal speaks for the others."""
+        """Returns a machine's quota family.
+
+        Machines of one family draw on the same quota, so one's refusal speaks for the others.
+        """
         return gpu.name.lower() if gpu else "cpu"
 
     def constraints(self, fleet: Fleet) -> Iterable[Constraint]:

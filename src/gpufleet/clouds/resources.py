@@ -1,4 +1,4 @@
-"""What the types in a Pulumi state or preview mean. Each provider knows its own. Pure."""
+"""Says what the types in a Pulumi state or preview mean. Each provider knows its own. Pure."""
 
 import ipaddress
 import re
@@ -48,7 +48,10 @@ def has_role(kind: str, role: Role) -> bool:
 
 
 def is_the_world(network: Any) -> bool:
-    """Anything wider than a /8 counts, so that two halves do not pass for less."""
+    """Tells whether a network counts as the whole internet.
+
+    Anything wider than a /8 does, so that two halves do not pass for less.
+    """
     try:
         return ipaddress.ip_network(str(network), strict=False).prefixlen < 8
     except ValueError:
@@ -71,5 +74,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def mappings(value: Any) -> list[Mapping[str, Any]]:
-    """A value that is not known until `up` is a string, whatever its type."""
+    """Returns the mappings in a value that may be one, or a list of them.
+
+    A value that is not known until `up` is a string, whatever its type.
+    """
     return [item for item in _listed(value) if isinstance(item, dict)]

@@ -1,4 +1,4 @@
-"""Each cloud's Pulumi SDK takes a quarter of a gigabyte, so each is an extra."""
+"""Checks for the clouds' Pulumi SDKs. Each takes a quarter of a gigabyte, so each is an extra."""
 
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -13,7 +13,10 @@ class MissingExtra(BadInput):
 
 
 def require_sdks(clouds: Iterable[Cloud]) -> None:
-    """Of every cloud that a fleet may go to, so that a failover never finds one missing."""
+    """Raises MissingExtra unless each of these clouds has its SDK installed.
+
+    Give it every cloud that a fleet may go to, so that a failover never finds one missing.
+    """
     lacking = [c for c in clouds if (sdk := provider_of(c).sdk) and not find_spec(sdk)]
     if lacking:
         raise MissingExtra(

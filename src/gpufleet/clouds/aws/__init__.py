@@ -1,1 +1,1 @@
-"""Amazon EC2."""
+"""Provides nodes on Amazon EC2."""

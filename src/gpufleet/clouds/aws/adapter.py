@@ -1,4 +1,4 @@
-"""What gpufleet asks AWS directly."""
+"""Answers gpufleet's questions by asking AWS directly."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ class AwsAdapter(Account, GivesSignals, StopsAndStarts, HasBuckets, HasRegistry,
         return api.has_credentials()
 
     def project(self) -> str | None:
-        """The account's id."""
+        """Returns the account's id, or None if none was given and there are no credentials."""
         return self._project or (self._account if self.has_credentials() else None)
 
     def machine_states(self, region: str, ids: Sequence[str]) -> dict[str, MachineState]:
@@ -166,7 +166,7 @@ class AwsAdapter(Account, GivesSignals, StopsAndStarts, HasBuckets, HasRegistry,
         )
 
     def control_is_in_force(self) -> bool:
-        """Each service learns of a role's new policy by itself."""
+        """Tells whether EC2 and IAM both admit the role. Each learns of a new policy by itself."""
         try:
             api.enabled_regions()
             Api("iam").call("list_roles", MaxItems=1)
@@ -186,7 +186,10 @@ class AwsAdapter(Account, GivesSignals, StopsAndStarts, HasBuckets, HasRegistry,
             return str(sts.call("get_caller_identity")["Account"])
 
     def _check_account(self) -> None:
-        """Another account has never heard of our machines, which would read as "gone"."""
+        """Raises CloudError if the credentials are for another account than the fleet's.
+
+        That account has never heard of our machines, which would read as "gone".
+        """
         if self._project and self._project != self._account:
             raise CloudError(
                 f"the fleet is in the AWS account {self._project}, but these credentials are for "

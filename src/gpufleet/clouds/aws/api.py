@@ -1,4 +1,4 @@
-"""Requests to AWS. Every failure, a reply of the wrong shape included, is a CloudError."""
+"""Sends requests to AWS. Every failure, a reply of the wrong shape included, is a CloudError."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -42,7 +42,10 @@ class Api:
         return reply
 
     def rows(self, operation: str, member: str, **params: Any) -> list[Any]:
-        """The list `member` of every page. A page without it is an error, not an empty list."""
+        """Returns the list `member` of every page, joined.
+
+        A page without it is an error, not an empty list.
+        """
         given, taken = _PAGE_TOKENS.get(self.service, ("NextToken", "NextToken"))
         rows, tokens = [], set()
         with self.reading():
@@ -58,7 +61,7 @@ class Api:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """For code that picks a reply apart."""
+        """Turns the errors of code that requests a reply, or picks one apart, into CloudError."""
         source = f"AWS {self.service}" + ("" if self.region == GLOBAL else f" in {self.region}")
         try:
             yield

@@ -23,7 +23,10 @@ def exists(region: str, name: str, account: str) -> bool:
 
 
 def region_of(near: str, name: str) -> str:
-    """S3 refuses a caller who may list only a prefix, but its refusal names the region too."""
+    """Returns a bucket's region.
+
+    S3 refuses a caller who may list only a prefix, but its refusal names the region too.
+    """
     try:
         return str(Api("s3", near).call("head_bucket", Bucket=name).get("BucketRegion", ""))
     except ApiError as error:
@@ -33,7 +36,10 @@ def region_of(near: str, name: str) -> str:
 
 
 def grant(role: str, url: str) -> None:
-    """The policy is part of the role, and so goes when the fleet does."""
+    """Lets a role read and write under a URL.
+
+    The policy is part of the role, and so goes when the fleet does.
+    """
     document = s3_policy([], [url])
     Api("iam").call(
         "put_role_policy", RoleName=role, PolicyName=_STORE_POLICY, PolicyDocument=document

@@ -1,4 +1,4 @@
-"""What `gpufleet doctor` says about an AWS account. It changes nothing."""
+"""Checks an AWS account for `gpufleet doctor`. It changes nothing."""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -55,7 +55,10 @@ def _permissions(caller: str) -> Check:
 
 
 def _principal(caller: str) -> str:
-    """The simulator takes a role, not a session of it, and a session's name omits the path."""
+    """Returns the caller's ARN as the policy simulator takes it.
+
+    The simulator takes a role, not a session of it, and a session's name omits the path.
+    """
     if ":assumed-role/" not in caller:
         return caller
     iam = Api("iam")

@@ -1,4 +1,4 @@
-"""Facts about EC2's machines that the catalogs leave out."""
+"""Supplies facts about EC2's machines that the catalogs leave out."""
 
 import re
 
@@ -10,7 +10,10 @@ SINGLE_INTERFACE_CARDS = {
 
 
 def is_arm(machine: str) -> bool:
-    """Graviton families have a `g` straight after the generation, as in m7gd."""
+    """Tells whether a machine has an Arm CPU.
+
+    Graviton families have a `g` straight after the generation, as in m7gd.
+    """
     return bool(re.match(r"a1\.|[a-z]+\d+g|p6e-gb", machine))
 
 

@@ -45,7 +45,10 @@ def states(region: str, ids: Sequence[str]) -> dict[str, MachineState]:
 
 
 def _state_of_unlisted(region: str, machine_id: str) -> MachineState:
-    """A short list proves nothing: a machine is gone only when EC2 says that it has none such."""
+    """Returns `gone` or `unknown` for a machine that a listing left out.
+
+    A short list proves nothing: a machine is gone only when EC2 says that it has none such.
+    """
     try:
         Api("ec2", region).call(
             "describe_instance_attribute", InstanceId=machine_id, Attribute="instanceType"
@@ -63,7 +66,7 @@ def launch_times(region: str, ids: Sequence[str]) -> dict[str, float]:
 
 
 def terminate(region: str, machine_id: str) -> bool:
-    """Tells whether EC2 knew the instance."""
+    """Terminates an instance, and tells whether EC2 knew it."""
     try:
         Api("ec2", region).call("terminate_instances", InstanceIds=[machine_id])
     except ApiError as error:
@@ -103,7 +106,7 @@ def market_of(instance: Row) -> Market:
 
 
 def console(region: str, machine_id: str) -> str:
-    """Return what the machine has printed, or nothing if EC2 cannot say just now."""
+    """Returns what the machine has printed, or nothing if EC2 cannot say just now."""
     try:
         return _console_reply(Api("ec2", region), machine_id).get("Output") or ""
     except ApiError as error:
@@ -122,7 +125,7 @@ def _console_reply(ec2: Api, machine_id: str) -> Row:
 
 
 def host_keys_in(console: str) -> tuple[str, ...]:
-    """The keys that cloud-init prints at first boot. Kernel lines may cut in among them."""
+    """Returns the keys that cloud-init prints at first boot. Kernel lines may fall among them."""
     block = re.search(r"BEGIN SSH HOST KEY KEYS(.*?)END SSH HOST KEY KEYS", console, re.DOTALL)
     key = r"(?:ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp\d+) AAAA[\w+/=]+(?=\s)"
     return tuple(re.findall(key, block[1])) if block else ()

@@ -1,4 +1,4 @@
-"""What an EC2 instance type needs and supports, known without asking AWS."""
+"""Says what an EC2 instance type needs and supports, without asking AWS."""
 
 import csv
 from functools import cache
@@ -32,7 +32,10 @@ def image_family(machine: str, gpu: Gpu | None) -> str:
 
 
 def can_cluster(machine: str) -> bool:
-    """Burstable, flex and the oldest types cannot join a cluster placement group."""
+    """Tells whether a type can join a cluster placement group.
+
+    Burstable, flex, Mac and the oldest types cannot.
+    """
     family = machine.partition(".")[0]
     burstable = family[0] == "t" and family[1:2].isdigit()
     too_old = family in ("c1", "m1", "m2", "m3", "vt1")
@@ -45,6 +48,10 @@ def efa_of(machine: str) -> Efa | None:
 
 @cache
 def _efa_table() -> dict[str, Efa]:
-    """From EC2's DescribeInstanceTypes; a test compares it with the answers that moto ships."""
+    """Returns each type's EFA limits.
+
+    They come from EC2's DescribeInstanceTypes, and a test compares them with the answers that moto
+    ships.
+    """
     lines = Path(__file__).with_name("efa.csv").read_text().splitlines()[1:]
     return {machine: Efa(int(count), int(cards)) for machine, count, cards in csv.reader(lines)}

@@ -1,11 +1,11 @@
-"""The ids of things that people know by name."""
+"""Looks up the ids of things that people know by name."""
 
 from gpufleet.clouds.aws.api import Api, filters
 from gpufleet.errors import BadInput
 
 
 def image_named(region: str, pattern: str) -> tuple[str, str]:
-    """The id and the name of the one image that matches."""
+    """Returns the id and the name of the one image that matches, or raises BadInput."""
     ec2 = Api("ec2", region)
     with ec2.reading():
         wanted = filters({"name": [pattern]})
@@ -18,7 +18,7 @@ def image_named(region: str, pattern: str) -> tuple[str, str]:
 
 
 def zone_ids(region: str) -> dict[str, str]:
-    """By the names that this account has for them."""
+    """Returns a region's zone ids, by the names that this account has for them."""
     ec2 = Api("ec2", region)
     with ec2.reading():
         rows = ec2.rows("describe_availability_zones", "AvailabilityZones")

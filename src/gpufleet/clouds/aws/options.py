@@ -1,4 +1,4 @@
-"""The `aws` part of a fleet."""
+"""Defines the `aws` part of a fleet."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""The IAM actions that gpufleet and its Pulumi program use.
+"""Lists the IAM actions that gpufleet and its Pulumi program use.
 
 docs/reference/aws-permissions.md shows them.
 """

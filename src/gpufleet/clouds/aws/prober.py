@@ -1,4 +1,4 @@
-"""Probe machines on EC2."""
+"""Launches probe machines on EC2."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -142,7 +142,7 @@ class _ProbeGroup(ProbeGroup):
 
 
 def _patiently(ec2: Api, operation: str, **params: Any) -> Row:
-    """For a while, EC2 may deny knowing what it has just made."""
+    """Calls EC2, and retries on NotFound: for a while, it may deny knowing what it just made."""
     call = partial(ec2.call, operation, **params)
     return retry(call, ApiError, _UNKNOWN_YET_PAUSES, when=lambda e: e.code.endswith(".NotFound"))
 

@@ -1,4 +1,4 @@
-"""Amazon EC2, as a provider."""
+"""Describes Amazon EC2 as a provider."""
 
 from __future__ import annotations
 
@@ -67,7 +67,10 @@ class Aws(Provider, HostsControllers):
         return hardware.quota_family(machine)
 
     def constraints(self, fleet: Fleet) -> Iterator[Constraint]:
-        """Also rules out what AWS would refuse only after the fleet's network is built."""
+        """Yields what AWS's offers must meet.
+
+        That also rules out what AWS would refuse only after the fleet's network is built.
+        """
 
         def never(label: str, reason: str) -> Constraint:
             return Constraint(label, lambda _: False, lambda _: reason)

@@ -1,4 +1,4 @@
-"""Which of Service Quotas' limits a machine draws on, and the command that raises one."""
+"""Says which of Service Quotas' limits a machine draws on, and which command raises one."""
 
 from gpufleet.clouds.aws.hardware import quota_family
 from gpufleet.spec.terms import Market

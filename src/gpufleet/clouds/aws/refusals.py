@@ -94,7 +94,10 @@ PASSING = {
 def translate(
     diagnostics: str, offer: Offer, region_is_disabled: Callable[[], bool]
 ) -> LaunchError | None:
-    """Of several errors the gravest wins: the account, then the widest scope, then throttling."""
+    """Returns what a failed launch's errors mean, or None if they are not recognised.
+
+    Of several errors the gravest wins: the account, then the widest scope, then throttling.
+    """
     codes = set(_CODE.findall(_UNVERIFIED_REGION.sub("", _FORBIDDEN_REGION.sub("", diagnostics))))
     if _INVALID_CREDENTIALS in diagnostics:
         codes.add("InvalidClientTokenId")

@@ -8,7 +8,10 @@ from gpufleet.clouds.aws.permissions import Statement, policy
 
 
 def grant(role: str, repository: str) -> None:
-    """Puts a policy for each repository, so that two jobs on one stack keep each other's."""
+    """Lets a role pull a repository's images.
+
+    Each repository has its own policy, so that two jobs on one stack keep each other's.
+    """
     statements = [
         Statement("LogIn", ("ecr:GetAuthorizationToken",)),  # it takes no resource
         Statement("Pull", ("ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"), (repository,)),

@@ -42,7 +42,10 @@ _Step = Callable[[Api, str], bool | None]
 
 
 def delete(resources: Sequence[Tagged]) -> None:
-    """Goes on past a failure, so that as little as possible is left billing."""
+    """Deletes the resources.
+
+    It goes on past a failure, so that as little as possible is left billing.
+    """
     deadline = time.monotonic() + PATIENCE_SECONDS
     groups = {resource.id for resource in resources if resource.kind == Kind.SECURITY_GROUP}
     failures: dict[str, str] = {}
@@ -66,7 +69,7 @@ def delete(resources: Sequence[Tagged]) -> None:
 
 
 def _stages(doomed_groups: Set[str]) -> list[dict[Kind, _Step]]:
-    """What one stage deletes is in the way of a later one."""
+    """Returns the stages of deletion. What one stage deletes is in the way of a later one."""
     return [
         {
             Kind.MACHINE: _machine,
@@ -186,7 +189,10 @@ def _address(ec2: Api, allocation_id: str) -> None:
 
 
 def _forget_peers(doomed: Set[str], ec2: Api, group_id: str) -> None:
-    """Groups that name each other can be deleted only once those rules are gone."""
+    """Removes a group's rules that name other doomed groups.
+
+    Groups that name each other can be deleted only once those rules are gone.
+    """
     sides = {
         "IpPermissions": "revoke_security_group_ingress",
         "IpPermissionsEgress": "revoke_security_group_egress",

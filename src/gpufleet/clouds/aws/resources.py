@@ -1,4 +1,4 @@
-"""What the types of Pulumi's AWS provider mean."""
+"""Says what the types of Pulumi's AWS provider mean."""
 
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
@@ -71,7 +71,7 @@ class AwsRules(ResourceRules):
                 yield ALL_PORTS
 
     def is_unencrypted(self, kind: str, inputs: Inputs) -> bool:
-        """S3 encrypts everything, whatever it is told."""
+        """Tells whether a resource has an unencrypted disk. S3 encrypts everything regardless."""
         disks = [inputs] if kind in _VOLUMES else []
         if kind == "aws:ec2/instance:Instance":
             root = inputs.get("rootBlockDevice") or {}

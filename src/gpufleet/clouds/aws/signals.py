@@ -86,7 +86,7 @@ def _machines(offers: Sequence[Offer]) -> list[str]:
 
 
 def signal_for(offer: Offer, values: _Values) -> Signal:
-    """A source that is absent from `values` leaves its part of the signal unknown."""
+    """Returns an offer's signal. A source that is absent from `values` leaves its part unknown."""
     region, zone, machine = offer.region, offer.zone, offer.machine
     if region not in values.get((REGIONS, ""), [region]):
         return Signal(unavailable=not_enabled(region))

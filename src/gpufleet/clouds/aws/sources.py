@@ -1,4 +1,4 @@
-"""The live sources. Each returns JSON for the cache, or raises CloudError rather than guess."""
+"""Fetches the live sources. Each returns JSON for the cache, or raises CloudError; none guesses."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _COMMON_MACHINES = ("t3.micro", "m5.large", "m6i.large")
 
 
 def offerings(region: str, machines: Sequence[str]) -> dict[str, list[str]]:
-    """The zone ids that sell each machine."""
+    """Returns the zone ids that sell each machine."""
     ec2, wanted = Api("ec2", region), sorted({*machines, *_COMMON_MACHINES})
     narrowed = {"Filters": filters({"instance-type": wanted})}
     zones = defaultdict(list)
@@ -45,7 +45,7 @@ def offerings(region: str, machines: Sequence[str]) -> dict[str, list[str]]:
 
 
 def spot_prices(region: str, machines: Sequence[str]) -> dict[str, dict[str, float]]:
-    """The current price by machine and zone id."""
+    """Returns the current spot prices, by machine and zone id."""
     ec2 = Api("ec2", region)
     prices: dict[str, dict[str, float]] = defaultdict(dict)
     with ec2.reading():
@@ -72,7 +72,7 @@ def _price(text: str) -> float | None:
 
 
 def placement_scores(regions: Sequence[str], machines: Sequence[str], nodes: int) -> dict[str, int]:
-    """From 1 to 10 by zone id, for the ten best zones only."""
+    """Returns spot placement scores from 1 to 10 by zone id, for the ten best zones only."""
     ec2 = Api("ec2")
     with ec2.reading():
         rows = ec2.rows(
@@ -87,7 +87,7 @@ def placement_scores(regions: Sequence[str], machines: Sequence[str], nodes: int
 
 
 def quota_limit(region: str, code: str) -> tuple[str, float]:
-    """The code under which the region keeps this quota, and its value."""
+    """Returns the code under which the region keeps this quota, and its value."""
     quotas = Api("service-quotas", region)
     try:
         reply = quotas.call("get_service_quota", ServiceCode="ec2", QuotaCode=code)
@@ -103,7 +103,7 @@ def quota_limit(region: str, code: str) -> tuple[str, float]:
 
 
 def vcpus_in_use(region: str) -> dict[str, int]:
-    """By quota code, and by anyone in the account."""
+    """Returns the vCPUs that anyone in the account is using, by quota code."""
     used: Counter[str] = Counter()
     with Api("ec2", region).reading():
         for row in instances.matching(region, {"instance-state-name": ["pending", "running"]}):
@@ -118,7 +118,7 @@ def advisor_url() -> str:
 
 
 def interruptions(url: str) -> dict[str, dict[str, float]]:
-    """The share of spot machines taken back in a month, by region and machine."""
+    """Returns the share of spot machines taken back in a month, by region and machine."""
     try:
         with open_url(url, TIMEOUT_SECONDS) as reply:
             return interruptions_in(json.loads(reply.read(_MAX_ADVISOR_MIB << 20)))

@@ -1,4 +1,4 @@
-"""The IAM policy for parts of buckets. The Pulumi program uses it, and needs no botocore."""
+"""Builds the IAM policy for parts of buckets. The Pulumi program uses it, and needs no botocore."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def s3_policy(read: Sequence[str], write: Sequence[str]) -> str:
-    """Reaches what lies under these URLs, and nothing beside them."""
+    """Returns a policy that reaches what lies under these URLs, and nothing beside them."""
     writing = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
     statements: list[dict[str, Any]] = []
     for url in dict.fromkeys([*read, *write]):

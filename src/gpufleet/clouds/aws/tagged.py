@@ -120,7 +120,10 @@ def _machines_and_disks(ec2: Api) -> Iterator[Tagged]:
 
 
 def _own_address_usd_per_hour(instance: Row) -> float:
-    """An elastic address has the account as its owner, and is listed by itself."""
+    """Returns the hourly price of the public addresses that Amazon gave an instance.
+
+    An elastic address has the account as its owner, and is listed by itself.
+    """
     owners = [
         interface.get("Association", {}).get("IpOwnerId")
         for interface in instance.get("NetworkInterfaces", [])

@@ -1,1 +1,1 @@
-"""Google Cloud, through its REST APIs."""
+"""Provides nodes on Google Cloud, through its REST APIs."""

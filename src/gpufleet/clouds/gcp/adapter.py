@@ -1,4 +1,4 @@
-"""Questions to Google Cloud, about one project."""
+"""Asks Google Cloud about one project."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache, partial

@@ -1,4 +1,4 @@
-"""Requests to Google's REST APIs. Google's own client libraries take seconds to import."""
+"""Sends requests to Google's REST APIs. Google's own client libraries take seconds to import."""
 
 import random
 import threading
@@ -63,7 +63,11 @@ class Api:
     def call(
         self, method: str, service: str, path: str, body: Json | None = None, **query: Any
     ) -> Json:
-        """Repeats what was throttled or met a server's fault, so it must be safe to repeat."""
+        """Sends a request, and returns the reply.
+
+        It repeats one that was throttled or met a server's fault, so the request must be safe to
+        repeat.
+        """
         pauses = (_FIRST_PAUSE_SECONDS * 2**n * random.uniform(0.5, 1) for n in range(_RETRIES))
         once = partial(self._once, method, service, path, body, query)
         return retry(once, Refused, pauses, when=lambda error: error.passing)
@@ -83,7 +87,10 @@ class Api:
             query["pageToken"] = token
 
     def compute_list(self, path: str, **query: Any) -> list[Json]:
-        """An empty list has no `items`. Its `kind` tells it from an empty reply."""
+        """Returns the items of every page of a Compute Engine list.
+
+        An empty list has no `items`. Its `kind` tells it from an empty reply.
+        """
         items: list[Json] = []
         with reading("compute"):
             for page in self.pages("compute", path, **query):
@@ -139,7 +146,7 @@ def reading(service: str, what: str = "reply") -> Iterator[None]:
 
 
 def resource_path(link: str) -> str:
-    """A self link from `projects/` on, which is also how Pulumi's state spells an id."""
+    """Returns a self link from `projects/` on, which is also how Pulumi's state spells an id."""
     return link[link.index("projects/") :]
 
 

@@ -10,7 +10,7 @@ _WRITER = "roles/storage.objectUser"
 
 
 def exists(api: Api, project: str, name: str) -> bool:
-    """Looked for in the project's list, so that a stranger's bucket of that name never counts."""
+    """Tells whether a project's list has a bucket, so a stranger's of that name never counts."""
     with reading("storage"):
         for page in api.pages("storage", "b", project=project, prefix=name):
             if page["kind"] != "storage#buckets":
@@ -32,7 +32,7 @@ def grant(api: Api, account: str, url: str) -> None:
 
 
 def with_writer(bindings: Sequence[Json], member: str, condition: str) -> list[Json]:
-    """Also drops the accounts of destroyed fleets."""
+    """Returns the bindings with `member` as a writer, and without destroyed fleets' accounts."""
 
     def is_ours(binding: Json) -> bool:
         expression = binding.get("condition", {}).get("expression")

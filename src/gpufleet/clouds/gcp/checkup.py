@@ -1,4 +1,4 @@
-"""What `gpufleet doctor` checks on GCP."""
+"""Checks a GCP project for `gpufleet doctor`."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence

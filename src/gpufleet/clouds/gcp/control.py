@@ -1,4 +1,4 @@
-"""The project role with which a controller's node builds and removes fleets."""
+"""Makes and grants the project role with which a controller node builds and removes fleets."""
 
 import hashlib
 from collections.abc import Sequence
@@ -45,7 +45,10 @@ def grant(api: Api, project: str, account: str) -> None:
 
 
 def with_holder(bindings: Sequence[Json], role: str, member: str) -> list[Json]:
-    """The project's other bindings are not ours, and stay exactly as they are."""
+    """Returns the bindings with `member` holding the role.
+
+    The project's other bindings are not ours, and stay exactly as they are.
+    """
     ours = next((b for b in bindings if b["role"] == role and "condition" not in b), None)
     if ours is None:
         return [*bindings, {"role": role, "members": [member]}]
@@ -54,7 +57,10 @@ def with_holder(bindings: Sequence[Json], role: str, member: str) -> list[Json]:
 
 
 def is_in_force(api: Api, project: str) -> bool:
-    """For the caller. A grant reaches each service by itself, in two minutes or at times seven."""
+    """Tells whether the caller's role has taken effect.
+
+    A grant reaches each service by itself, in two minutes or at times seven.
+    """
     try:
         if lacking_permissions(api, project, PERMISSIONS[REQUIRED]):
             return False

@@ -1,4 +1,4 @@
-"""On GCP, a controller node's role holds in the fleet's project alone."""
+"""Adapts a controller node to GCP, where its role holds in the fleet's project alone."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -21,7 +21,10 @@ def beyond_the_project(
 
 
 def without_grants_on(has_bucket: Callable[[str], bool], controller_node: Fleet) -> Fleet:
-    """Its role reaches those, and a grant on a prefix would need uniform bucket-level access."""
+    """Returns a controller node's fleet without its grants on the project's own buckets.
+
+    Its role reaches those, and a grant on a prefix would need uniform bucket-level access.
+    """
     needed = {
         field: tuple(
             url for url in getattr(controller_node.gcp, field) if not has_bucket(_bucket(url))

@@ -1,4 +1,4 @@
-"""The user's credentials and default project, from the places that Pulumi's provider reads."""
+"""Finds the user's credentials and default project, in the places that Pulumi's provider reads."""
 
 import configparser
 import os
@@ -15,12 +15,12 @@ _PROJECTS = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDS
 
 
 def exist() -> bool:
-    """Makes no request."""
+    """Tells whether the user has credentials, without making a request."""
     return gcp_login.exist()
 
 
 def load() -> Any:
-    """google-auth's credentials."""
+    """Returns google-auth's credentials, or raises CloudError."""
     try:
         return gcp_login.load()
     except StoreError as error:
@@ -39,7 +39,10 @@ def first_set(*variables: str) -> str | None:
 
 
 def _gcloud_project() -> str | None:
-    """From gcloud's files, because running it takes a second."""
+    """Returns gcloud's default project.
+
+    It reads gcloud's files, since running it takes a second.
+    """
     folder, name = gcp_login.gcloud_folder(), os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME")
     with suppress(OSError, ValueError):
         name = name or (folder / "active_config").read_text().strip()

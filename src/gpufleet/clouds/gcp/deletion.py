@@ -21,7 +21,10 @@ _WAIT_SECONDS = 900
 
 
 def delete_all(api: Api, resources: Sequence[Tagged]) -> None:
-    """One that cannot be deleted does not spare the rest. The error names each that is left."""
+    """Deletes the resources.
+
+    One that cannot be deleted does not spare the rest. The error names each that is left.
+    """
 
     def failure(resource: Tagged) -> str | None:
         try:
@@ -37,7 +40,7 @@ def delete_all(api: Api, resources: Sequence[Tagged]) -> None:
 
 
 def start_deleting(api: Api, machine_id: str) -> bool:
-    """Tells whether GCP knew the machine."""
+    """Starts deleting a machine, and tells whether GCP knew it."""
     with _unless_gone():
         api.call("DELETE", "compute", machine_id)
         return True
@@ -57,7 +60,7 @@ def _delete(api: Api, resource: Tagged) -> None:
 
 
 def _remove_nat(api: Api, nat_id: str) -> Json:
-    """A NAT gateway is an entry in its router."""
+    """Removes a NAT gateway, which is an entry in its router, and returns the operation."""
     project, region, router, name = nat_id.split("/")
     path = f"projects/{project}/regions/{region}/routers/{router}"
     others = [nat for nat in api.get("compute", path).get("nats", []) if nat["name"] != name]

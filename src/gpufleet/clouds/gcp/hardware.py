@@ -1,4 +1,4 @@
-"""Which GPUs go with which of GCP's machines, and how they are sold."""
+"""Says which GPUs go with which of GCP's machines, and how they are sold."""
 
 from gpufleet.spec.terms import Gpu
 

@@ -1,4 +1,4 @@
-"""Questions about machines, whose ids read projects/P/zones/Z/instances/NAME."""
+"""Asks about machines, whose ids read projects/P/zones/Z/instances/NAME."""
 
 import re
 from collections import defaultdict
@@ -38,7 +38,10 @@ def states(api: Api, ids: Sequence[str]) -> dict[str, MachineState]:
 
 
 def launch_times(api: Api, ids: Sequence[str]) -> dict[str, float]:
-    """From creation, which is a little early for the machine, and right for its disk."""
+    """Returns when each machine was created, in epoch seconds.
+
+    As the start of its bill, that is a little early for the machine, and right for its disk.
+    """
     with reading("compute"):
         return {
             machine_id: datetime.fromisoformat(instance["creationTimestamp"]).timestamp()
@@ -48,7 +51,10 @@ def launch_times(api: Api, ids: Sequence[str]) -> dict[str, float]:
 
 
 def host_keys(api: Api, machine_id: str) -> tuple[str, ...]:
-    """The guest agent publishes them at first boot. Until then their path does not exist."""
+    """Returns a machine's SSH host keys, or none until its guest agent has published them.
+
+    The agent does so at first boot. Until then their path does not exist.
+    """
     try:
         reply = api.get("compute", f"{machine_id}/getGuestAttributes", queryPath="hostkeys/")
     except Refused as error:

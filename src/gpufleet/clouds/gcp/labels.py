@@ -1,4 +1,4 @@
-"""gpufleet's tags in GCP's terms: labels, or a description on what cannot have labels."""
+"""Puts gpufleet's tags in GCP's terms: labels, or a description on what cannot have labels."""
 
 import hashlib
 import re
@@ -17,7 +17,10 @@ _OWN_TAGS = {
 
 
 def label_value(text: str) -> str:
-    """A value that had to be respelled gets a digest, so `Train` is never taken for `train`."""
+    """Returns text as a label's value.
+
+    One that had to be respelled gets a digest, so `Train` is never taken for `train`.
+    """
     plain = _respelled(text)
     if plain == text:
         return text
@@ -35,13 +38,13 @@ def as_labels(tags: Mapping[str, str]) -> dict[str, str]:
 
 
 def as_description(tags: Mapping[str, str]) -> str:
-    """Only gpufleet's own tags: a service account's description holds 256 bytes."""
+    """Returns only gpufleet's own tags as a description: a service account's holds 256 bytes."""
     pairs = (f"{word}={label_value(tags[tag])}" for word, tag in _OWN_TAGS.items() if tag in tags)
     return " ".join(["gpufleet", *pairs])
 
 
 def tags_in(labels: Mapping[str, str], description: str) -> dict[str, str]:
-    """gpufleet's own tags, from wherever a resource holds them. Empty if it is not ours."""
+    """Returns gpufleet's own tags, from wherever a resource holds them: none if it is not ours."""
     found = {tag: labels[key] for tag in _OWN_TAGS.values() if (key := _respelled(tag)) in labels}
     if not found and re.fullmatch(r"gpufleet( \w+=\S*)+", description):
         pairs = dict(re.findall(r"(\w+)=(\S*)", description))

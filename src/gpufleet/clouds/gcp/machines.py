@@ -1,4 +1,4 @@
-"""What each machine series needs and brings, which the catalogs leave out."""
+"""Says what each machine series needs and brings, which the catalogs leave out."""
 
 import re
 
@@ -31,7 +31,7 @@ def image_family(gpu: Gpu | None) -> str:
 
 
 def attached_gpu_type(machine: str, gpu: Gpu | None) -> str | None:
-    """The accelerator to ask for. Only N1 takes one: the other series come with theirs."""
+    """Returns the accelerator to ask for. Only N1 takes one: the other series come with theirs."""
     return f"{_ATTACHED_PREFIX}{gpu.name.lower()}" if gpu and series(machine) == "n1" else None
 
 
@@ -57,7 +57,7 @@ def can_live_migrate(machine: str, gpu: Gpu | None) -> bool:
 
 
 def local_ssds(machine: str) -> int | None:
-    """How many come with the machine, and are billed with it. None if that is not known."""
+    """Returns how many local SSDs come, and are billed, with a machine, or None if unknown."""
     if "lssd" in machine or series(machine) == "z3":
         return None
     gpu = built_in_gpu(machine)

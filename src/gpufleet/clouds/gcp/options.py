@@ -1,4 +1,4 @@
-"""The `gcp` part of a fleet."""
+"""Defines the `gcp` part of a fleet."""
 
 from typing import Annotated, Any
 

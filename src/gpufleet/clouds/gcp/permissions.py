@@ -1,4 +1,4 @@
-"""The IAM permissions that gpufleet uses in a project, by what needs them."""
+"""Lists the IAM permissions that gpufleet uses in a project, by what needs them."""
 
 REQUIRED = "a fleet"
 

@@ -18,7 +18,10 @@ def amend(
     write: Callable[[Json], object],
     amended: Callable[[Sequence[Json]], list[Json]],
 ) -> None:
-    """`amended` takes the present bindings, and gives those that are wanted."""
+    """Changes a policy's bindings, and tries again if someone else changed it meanwhile.
+
+    `amended` takes the present bindings, and gives those that are wanted.
+    """
 
     def once() -> None:
         policy = read()
@@ -38,5 +41,5 @@ def amend(
 
 
 def living(binding: Json) -> list[str]:
-    """Its members, less the accounts of destroyed fleets, which would fill a policy in the end."""
+    """Returns a binding's members, less destroyed fleets' accounts, which would fill a policy."""
     return [m for m in binding["members"] if not m.startswith("deleted:serviceAccount:")]

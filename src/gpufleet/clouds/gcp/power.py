@@ -5,7 +5,7 @@ from gpufleet.clouds.gcp.deletion import wait_for_compute
 
 
 def stop(api: Api, machine_id: str) -> None:
-    """A machine with local SSDs is refused unless it is told what to do with them."""
+    """Stops a machine and discards its local SSDs. GCP refuses unless told what to do with them."""
     _carry_out(api, f"{machine_id}/stop", discardLocalSsd="true")
 
 

@@ -1,4 +1,4 @@
-"""A machine's price from the Billing Catalog, which sells cores, memory, GPUs and SSDs apart."""
+"""Prices a machine from the Billing Catalog, which sells cores, memory, GPUs and SSDs apart."""
 
 import math
 import re
@@ -54,7 +54,10 @@ def fetch(api: Api) -> PartPrices:
 
 
 def part_prices(skus: Iterable[Json]) -> PartPrices:
-    """Where two SKUs claim one part, the dearer counts: a price must not flatter."""
+    """Returns each part's price.
+
+    Where two SKUs claim one part the dearer counts, so that no price is understated.
+    """
     prices: PartPrices = defaultdict(float)
     for sku in skus:
         with suppress(AttributeError, LookupError, TypeError, ValueError):
@@ -64,7 +67,7 @@ def part_prices(skus: Iterable[Json]) -> PartPrices:
 
 
 def usd_per_hour(offer: Offer, prices: PartPrices) -> float | None:
-    """None unless every part has a price."""
+    """Returns an offer's hourly price as the sum of its parts, or None unless each has a price."""
     ssds = machines.local_ssds(offer.machine)
     if not offer.cpus or not offer.memory_gib or ssds is None:
         return None

@@ -1,4 +1,4 @@
-"""Probe machines on Compute Engine."""
+"""Launches probe machines on Compute Engine."""
 
 import uuid
 from collections.abc import Mapping, Sequence
@@ -50,7 +50,10 @@ class GcpProber(CloudProber):
         return _ProbeGroup(self._api, ids, body)
 
     def remove_all(self, regions: Sequence[str]) -> None:
-        """The network's parts go by name, so that no permission beyond Compute's is needed."""
+        """Deletes the probes' machines and network.
+
+        The network's parts go by name, so that no permission beyond Compute's is needed.
+        """
         doomed = [
             *(
                 (tagged.MACHINE, machine_id)

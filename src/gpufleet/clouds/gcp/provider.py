@@ -1,4 +1,4 @@
-"""Google Cloud, as a provider."""
+"""Describes Google Cloud as a provider."""
 
 from __future__ import annotations
 
@@ -53,7 +53,10 @@ class Gcp(Provider, HostsControllers):
         return None if fleet.gcp.image else DefaultImage("gcp.image", 10, 100)
 
     def nodes(self, rows: Sequence[Row], wanted: GpuFilter) -> Iterator[Row]:
-        """Hosts and GPUs are listed apart. A node needs both in its zone, and costs their sum."""
+        """Yields a row for each whole node.
+
+        Hosts and GPUs are listed apart. A node needs both in its zone, and costs their sum.
+        """
         yield from super().nodes(rows, wanted)
         gpus_by_zone = defaultdict(list)
         for row in rows:

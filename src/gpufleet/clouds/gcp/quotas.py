@@ -1,4 +1,4 @@
-"""Which of a project's limits an offer draws on."""
+"""Says which of a project's limits an offer draws on."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ _ON_PLAIN_CPUS = ("e2", "f1", "g1", "n1")
 
 
 def fetch_regions(api: Api, project: str) -> dict[str, Json]:
-    """Each region's `zones` and `limits`."""
+    """Returns each region's `zones` and `limits`."""
     with reading("compute"):
         regions = {
             region["name"]: {
@@ -40,7 +40,10 @@ def fetch_global(api: Api, project: str) -> Limits:
 
 
 def limits_in(holder: Json) -> Limits:
-    """Leaves out a metric that has no limit, which GCP writes as -1, or no readable one."""
+    """Returns the quotas by metric.
+
+    It leaves out a metric that has no limit, which GCP writes as -1, or no readable one.
+    """
     return {
         quota["metric"]: amounts
         for quota in holder.get("quotas", [])
@@ -68,7 +71,7 @@ def quotas_for(
 
 
 def request_command(project: str, metric: str, region: str | None) -> str:
-    """With `{amount}` where the new limit goes."""
+    """Returns the command that asks for more quota, with `{amount}` where the new limit goes."""
     quota_id = f"{metric.replace('_', '-')}-per-project"
     which = f"{quota_id}-region --dimensions=region={region}" if region else quota_id
     return (
@@ -79,7 +82,7 @@ def request_command(project: str, metric: str, region: str | None) -> str:
 
 
 def _draws(offer: Offer) -> Iterator[tuple[str, float, str, str, str]]:
-    """The unit and amount, then the standard, the spot and the project-wide metric."""
+    """Yields each draw on quota: unit, amount, and the standard, spot and project-wide metrics."""
     if offer.gpu:
         metric = f"NVIDIA_{offer.gpu.name.upper().replace('-', '_')}_GPUS"
         yield "GPUs", offer.gpu.number, metric, f"PREEMPTIBLE_{metric}", "GPUS_ALL_REGIONS"

@@ -52,7 +52,10 @@ _REMEDIES = {
 
 
 def translate(diagnostics: str, offer: Offer) -> LaunchError | None:
-    """Quota and throttling come before permissions, because all three can be an HTTP 403."""
+    """Returns what a failed launch's errors mean, or None if they are not recognised.
+
+    Quota and throttling come before permissions, because all three can be an HTTP 403.
+    """
     if quota := _QUOTA.search(diagnostics):
         scope = _quota_scope(quota[1], "globally" in quota[2], offer)
         where = f"in {scope.region}" if scope.region else "across the project"

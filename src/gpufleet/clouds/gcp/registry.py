@@ -10,7 +10,10 @@ _ROLE = "roles/artifactregistry.reader"
 
 
 def grant(api: Api, account: str, repository: str) -> bool:
-    """Returns False if that is refused, as it is for a publisher's public images."""
+    """Lets a service account pull a repository's images.
+
+    Returns False if that is refused, as it is for a publisher's public images.
+    """
     version = {"options.requestedPolicyVersion": policies.CONDITIONS_VERSION}
     try:
         policies.amend(

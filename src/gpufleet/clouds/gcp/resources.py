@@ -1,4 +1,4 @@
-"""What the types of Pulumi's GCP provider mean."""
+"""Says what the types of Pulumi's GCP provider mean."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -48,7 +48,7 @@ class GcpRules(ResourceRules):
             yield from _opened_by(inputs)
 
     def is_unencrypted(self, kind: str, inputs: Inputs) -> bool:
-        """GCP encrypts everything, whatever it is told."""
+        """Returns False, since GCP encrypts everything, whatever it is told."""
         return False
 
     def has_tag(self, inputs: Inputs, tag: str) -> bool:

@@ -1,4 +1,4 @@
-"""Live prices and quota for GCP's offers."""
+"""Fetches live prices and quota for GCP's offers."""
 
 from collections.abc import Sequence
 

@@ -62,7 +62,7 @@ class Finder:
         return [partial(search, collection, kind) for collection, kind in kinds.items()]
 
     def _machines(self, zone: str) -> Iterator[Tagged]:
-        """Stopped ones too, since their disks bill."""
+        """Yields our machines in a zone, stopped ones too, since their disks bill."""
         for found, item in self._ours(f"zones/{zone}/instances", MACHINE, filter=_LABELLED):
             disk_gib = sum(int(d.get("diskSizeGb", 0)) for d in item["disks"] if d.get("boot"))
             found = replace(found, zone=zone, usd_per_hour=self._disk_usd(disk_gib))
@@ -124,7 +124,10 @@ class Finder:
         return Tagged("gcp", self._region, kind, resource_id, tags) if tags else None
 
     def _pages_if_on(self, service: str, path: str) -> list[Json]:
-        """A project that never turned an API on has nothing in it."""
+        """Returns a list's pages, or none if its API is off.
+
+        A project that never turned an API on has nothing in it.
+        """
         try:
             return list(self._api.pages(service, f"projects/{self._project}/{path}", pageSize=100))
         except Refused as error:

@@ -1,4 +1,4 @@
-"""The local cloud: a node is a folder on this machine, and the processes started in it."""
+"""Provides the local cloud: a node is a folder on this machine, and the processes started in it."""
 
 import fcntl
 import hashlib

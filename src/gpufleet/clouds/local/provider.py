@@ -1,4 +1,4 @@
-"""The local cloud, as a provider."""
+"""Describes the local cloud as a provider."""
 
 from pathlib import Path
 

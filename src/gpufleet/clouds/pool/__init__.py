@@ -1,4 +1,4 @@
-"""The user's own machines. The lease lies on the machine, where every user meets it."""
+"""Leases the user's own machines. A lease lies on its machine, where every user sees it."""
 
 import hashlib
 import shlex
@@ -32,13 +32,19 @@ class Lease(NamedTuple):
 
 
 def node_id(backend_id: str, project: str, stack: str, rank: int, host: str) -> str:
-    """The same on every try, so that a launch which was killed finds its own lease again."""
+    """Returns a node's id.
+
+    It is the same on every try, so that a launch which was killed finds its own lease again.
+    """
     token = hashlib.sha256(f"{backend_id}/{project}/{stack}/{rank}/{host}".encode()).hexdigest()
     return f"{token[:12]}:{host}"
 
 
 def folder_of(node: str) -> str:
-    """Under the login's home. All that gpufleet and its jobs put on the machine is in it."""
+    """Returns a node's folder, under the login's home.
+
+    All that gpufleet and its jobs put on the machine is in it.
+    """
     return f".gpufleet-{_token(node)}"
 
 
@@ -75,7 +81,7 @@ def lease_on(host: str) -> Lease | None:
 
 
 def obstacles(hosts: Sequence[str], own_nodes: Sequence[str] = ()) -> dict[str, str]:
-    """Why each host that cannot be leased now cannot."""
+    """Returns the reason for each host that cannot be leased now."""
     own_tokens = set(map(_token, own_nodes))
 
     def obstacle(host: str) -> str | None:
@@ -132,7 +138,7 @@ def _host(node: str) -> str:
 
 
 def _parse(output: str) -> Lease | None:
-    """The last line, because a login script may print something first."""
+    """Returns the lease in the last line, if any. A login script may print something first."""
     token, _, holder = (output.splitlines() or [""])[-1].partition(" ")
     is_token = len(token) == 12 and all(char in "0123456789abcdef" for char in token)
     return Lease(token, holder) if is_token else None

@@ -1,4 +1,4 @@
-"""Offers for the user's own machines."""
+"""Makes offers of the user's own machines."""
 
 import hashlib
 from collections import defaultdict
@@ -11,7 +11,7 @@ from gpufleet.spec.fleet import Fleet
 
 
 def pool_offers(fleet: Fleet, taken: Collection[str], held: Sequence[str] = ()) -> list[Offer]:
-    """One offer for each kind of GPU: its cheapest free machines, those `held` before any."""
+    """Returns an offer for each kind of GPU: its cheapest free machines, those `held` first."""
     kinds = defaultdict(list)
     for machine in fleet.pool:
         if machine.host not in taken:
@@ -47,7 +47,7 @@ def _offer(machines: Sequence[PoolMachine], held: Sequence[str]) -> Offer:
 
 
 def _in_rank_order(hosts: Sequence[str], held: Sequence[str]) -> tuple[str, ...]:
-    """A machine that stays keeps its rank, so that it is not replaced."""
+    """Returns the hosts by rank. One that stays keeps its rank, so that it is not replaced."""
     kept = {rank: host for rank, host in enumerate(held[: len(hosts)]) if host in hosts}
     others = (host for host in hosts if host not in kept.values())
     return tuple(kept.get(rank) or next(others) for rank in range(len(hosts)))

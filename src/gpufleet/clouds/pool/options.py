@@ -1,4 +1,4 @@
-"""Machines that the user already has."""
+"""Defines how a fleet lists the machines that the user already has."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The user's own machines, as a provider."""
+"""Describes the user's own machines as a provider."""
 
 from __future__ import annotations
 
