@@ -50,7 +50,7 @@ def _cycle(entries: Sequence[Entry]) -> list[str]:
     return []
 
 
-def parties(entries: Sequence[Entry]) -> dict[str, str]:
+def groups(entries: Sequence[Entry]) -> dict[str, str]:
     """Returns a label for each entry, shared by those that are meant to run side by side.
 
     An entry that lasts until another ends must also let in whatever that one waits for.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpufleet.benchmarks.demand import Demand
-from gpufleet.benchmarks.dependencies import parties
+from gpufleet.benchmarks.dependencies import groups
 from gpufleet.benchmarks.plan import Iteration, ScenarioPlan
 from gpufleet.benchmarks.scenario import Entry
 
@@ -49,7 +49,7 @@ class Schedule:
             runs = plan.runs(entry)
             self._all[entry.id] = _Progress(entry, runs, next(runs))
         self._open = dict(self._all)
-        self._group = parties(plan.scenario.entries)
+        self._group = groups(plan.scenario.entries)
         self._users: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.stopped_because: str | None = None
         self.next_due: float | None = None
@@ -128,14 +128,14 @@ class Schedule:
 
         On a fleet, it takes only those that no other group of entries is using.
         """
-        probe_group, chosen = self._group[progress.entry.id], dict[str, None]()
+        group, chosen = self._group[progress.entry.id], dict[str, None]()
         takes_turns = self._plan.place.scheduler == "fleet" and progress.run.is_busy
         for pick in demand.picks:
             free = [
                 name
                 for name in pick.among
                 if name not in chosen
-                and not (takes_turns and self._users[name].total() > self._users[name][probe_group])
+                and not (takes_turns and self._users[name].total() > self._users[name][group])
             ]
             if len(free) < pick.count:
                 # Groups that overlap can use each other up. With all free, there is a way.

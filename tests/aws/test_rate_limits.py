@@ -45,9 +45,9 @@ def test_a_large_fleet_leaves_a_full_zone_early_and_launches_in_one_update(works
 
 
 def test_probes_that_start_together_are_all_launched_and_removed(prober, cloud):
-    parties = [prober.probe_group(OFFER, f"trial-{number}", 1, 600) for number in range(16)]
+    groups = [prober.probe_group(OFFER, f"trial-{number}", 1, 600) for number in range(16)]
 
-    each(lambda probe_group: probe_group.launch(), parties)
+    each(lambda probe_group: probe_group.launch(), groups)
 
     assert len(cloud.machines()) == 16
     cloud.fail("DescribeInstances", "RequestLimitExceeded", times=3)

@@ -121,7 +121,7 @@ def test_any_scenario_without_a_cycle_ends_in_order_and_strangers_share_no_node(
             if link.type != END and link.on in spans:
                 since = spans[link.on].start if link.type == INIT else spans[link.on].end
                 assert spans[each.id].start >= since + link.delay_seconds
-    probe_group = dependencies.parties(entries)
+    group = dependencies.groups(entries)
     for one, other in combinations(spans.values(), 2):
-        if probe_group[one.id] != probe_group[other.id] and set(one.nodes) & set(other.nodes):
+        if group[one.id] != group[other.id] and set(one.nodes) & set(other.nodes):
             assert one.end <= other.start or other.end <= one.start

@@ -12,7 +12,7 @@ from gpufleet.control.deadline.real import RealConditions
 from gpufleet.control.spot_history import note_ended_nodes
 from gpufleet.control.state import replay
 from gpufleet.errors import BadInput
-from gpufleet.market.lifetimes import after_node_status
+from gpufleet.market.lifetimes import after_observation
 from gpufleet.market.policy import decide
 from gpufleet.market.situation import PricedPlace, Situation
 from gpufleet.records import events, history
@@ -38,11 +38,11 @@ def decided(slack, **rest):
     return decide(situation(slack, **rest))[:2]
 
 
-def seen(*statuses):
-    """A record of node statuses a tenth of an hour apart, the last of them just now."""
+def seen(*observations):
+    """A record of observations a tenth of an hour apart, the last of them just now."""
     record = None
-    for ago, has_room in reversed(list(enumerate(reversed(statuses)))):
-        record = after_node_status(record, 20 - ago / 10, has_room)
+    for ago, has_room in reversed(list(enumerate(reversed(observations)))):
+        record = after_observation(record, 20 - ago / 10, has_room)
     return record
 
 

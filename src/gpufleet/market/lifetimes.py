@@ -15,7 +15,7 @@ LIFE_PER_HOUR_OF_AGE = 1.6
 
 
 class Record(NamedTuple):
-    """Times are in hours. The sums fade, and are as they stood at the last node status."""
+    """Times are in hours. The sums fade, and are as they stood at the last observation."""
 
     at: float
     had_room: bool
@@ -36,7 +36,7 @@ class Outlook(NamedTuple):
     share_with_room: float
 
 
-def after_node_status(record: Record | None, now: float, has_room: bool) -> Record:
+def after_observation(record: Record | None, now: float, has_room: bool) -> Record:
     if record is None:
         return Record(now, has_room)
     gap, old = now - record.at, record.faded(now)

@@ -5,7 +5,7 @@ The controller and the simulator each say what is seen, and how a place is tried
 
 from collections.abc import Callable, Mapping
 
-from gpufleet.market.lifetimes import Record, after_node_status
+from gpufleet.market.lifetimes import Record, after_observation
 from gpufleet.market.policy import decide
 from gpufleet.market.situation import Action, PricedPlace, Situation
 
@@ -51,4 +51,4 @@ class PolicyRunner:
 
     def _note(self, site: PricedPlace, now: float, has_room: bool) -> None:
         if site.market == "spot":
-            self.records[site.name] = after_node_status(self.records.get(site.name), now, has_room)
+            self.records[site.name] = after_observation(self.records.get(site.name), now, has_room)
