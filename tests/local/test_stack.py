@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from gpufleet.market import sources
+from gpufleet.clouds import provider_of
 from tests.support.workspace import CATALOG, REPOSITORY, Workspace, deploy_changes
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ config:
 
 
 def local_prices(workspace, old, new):
-    text = sources._SIMULATED.read_text()
+    text = provider_of("local").price_list.read_text()
     assert old in text
     workspace.write(workspace.home / "catalog/local/vms.csv", text.replace(old, new))
 
