@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpufleet.clouds import providers
 from gpufleet.review.tree import Tree
 
 _BUILT_IN_PROGRAM = "gpufleet.components.program"
@@ -41,6 +42,8 @@ def _reachable(tree: Tree, waiting: list[Path], search: Sequence[Path]) -> dict[
             found[name] = file.read_bytes()
             continue
         found[name] = ast.dump(module)
+        if file.match(f"{_BUILT_IN_PROGRAM.replace('.', '/')}.py"):
+            waiting += (path for part in _providers_parts() for path in _files_of(part, search))
         for node in ast.walk(module):
             waiting += _imported(node, file, search)
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -48,6 +51,14 @@ def _reachable(tree: Tree, waiting: list[Path], search: Sequence[Path]) -> dict[
     # A data file counts if the code names it. Project and stack files are compared by meaning.
     data = (n for n in tree.files if n.name in named and not n.name.startswith("Pulumi."))
     return {name: tree.content(name) for name in data if name.suffix != ".py"} | found
+
+
+def _providers_parts() -> Iterator[str]:
+    """Yields the modules that the built-in program loads by name, and so does not import."""
+    for provider in providers():
+        for part in (type(provider).__module__, provider.component, provider.options):
+            if part:
+                yield part.partition(":")[0]
 
 
 def _imported(node: ast.AST, file: Path, search: Sequence[Path]) -> Iterator[Path]:
