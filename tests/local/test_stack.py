@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from gpufleet.clouds import provider_of
+from gpufleet.stack.state_repair import marked_interrupted
 from tests.support.workspace import CATALOG, REPOSITORY, Workspace, deploy_changes
 
 pytestmark = pytest.mark.slow
@@ -225,3 +226,18 @@ def test_the_aws_examples_are_placed_without_credentials(workspace):
         workspace.json("select", "--stack", "aws-spot", "--catalog", CATALOG)["placement"]["gpu"]
         == "T4:1"
     )
+
+
+def test_a_machine_is_forgotten_after_a_killed_update_and_the_sign_of_that_stays(workspace):
+    workspace.stack("dev", clouds=["local"], nodes=2)
+    workspace.gpufleet("up", "--stack", "dev")
+    [file] = workspace.home.glob("**/.pulumi/stacks/gpufleet/dev.json")
+    file.write_bytes(marked_interrupted(file.read_bytes(), "gpufleet", "dev"))
+    file.with_suffix(".json.attrs").unlink(missing_ok=True)
+    script = (
+        "from gpufleet.stack.lookup import named_stack; stack = named_stack('dev'); "
+        "stack.forget([stack.state().machines[1].urn]); "
+        "print([machine.rank for machine in stack.state().machines], stack.state().interrupted)"
+    )
+
+    assert workspace.run("python", "-c", script).stdout == "[0] True\n"

@@ -190,9 +190,13 @@ class Stack:
     def forget(self, urns: Collection[str]) -> None:
         """Drops resources from the state, and leaves them as they are."""
         deployment = self.deployment() or {}
-        if deployment.get("pending_operations"):  # an import would drop these
-            raise PulumiError(f"an update of {self.name} was killed; try again")
-        self._import(deployment, pruning.without(_resources(deployment), urns))
+        if not deployment.get("pending_operations"):
+            self._import(deployment, pruning.without(_resources(deployment), urns))
+            return
+        # An import would drop the sign of a killed update. This way is slower, and keeps it.
+        with self._scratch_stack() as folder:
+            for urn in urns:
+                self._ask(folder, "state", "delete", urn, "--yes")
 
     def note_nodes_left(self, nodes: int) -> None:
         """Tells `cost` of nodes that left with no destroy, by an update that changes nothing."""
