@@ -58,6 +58,11 @@ def price(usd: float, simulated: bool) -> str:
     return dollars(usd) + (" (simulated)" if simulated else "")
 
 
+def labelled(rank: int | str, lines: list[str]) -> str:
+    """Returns lines of a job's output, each behind its rank or trial."""
+    return "".join(f"[{rank}] {line}\n" for line in lines)
+
+
 def show_progress() -> None:
     """Sends progress to stderr, unless the script has logging of its own.
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from gpufleet.market.offer import Offer
-from gpufleet.progress import log
+from gpufleet.progress import labelled, log
 from gpufleet.progress import price as price
 from gpufleet.report.text import table as table
 
@@ -31,11 +31,11 @@ def send_log_to_stderr() -> None:
 
 
 def job_lines_to_stderr(rank: int | str, lines: list[str]) -> None:
-    _say(_labelled(rank, lines))
+    _say(labelled(rank, lines))
 
 
 def job_lines_to_stdout(rank: int | str, lines: list[str]) -> None:
-    _write(sys.stdout, _labelled(rank, lines))
+    _write(sys.stdout, labelled(rank, lines))
 
 
 def print_json(value: Any) -> None:
@@ -56,10 +56,6 @@ def offer_cells(offer: Offer) -> tuple[str, ...]:
         offer.market,
         price(offer.usd_per_hour, offer.simulated),
     )
-
-
-def _labelled(rank: int | str, lines: list[str]) -> str:
-    return "".join(f"[{rank}] {line}\n" for line in lines)
 
 
 def _say(text: str) -> None:

@@ -20,7 +20,7 @@ from gpufleet.control.state import RunState, next_step, replay
 from gpufleet.control.submission import RunPlan, Submission
 from gpufleet.errors import BadInput
 from gpufleet.market.appraisal import Survey
-from gpufleet.progress import log, price, show_progress
+from gpufleet.progress import labelled, log, price, show_progress
 from gpufleet.records.events import EndReason
 from gpufleet.records.runs import RunRecord
 from gpufleet.stack.backend import Backend
@@ -114,7 +114,7 @@ def _tell_the_price(quote: Quote) -> None:
 
 
 def _to_stderr(rank: int | str, lines: list[str]) -> None:
-    sys.stderr.writelines(f"[{rank}] {line}\n" for line in lines)
+    sys.stderr.write(labelled(rank, lines))
 
 
 def _never_cancelled() -> nullcontext[threading.Event]:

@@ -81,6 +81,11 @@ class Launch:
         """Tells, after a failure, whether something was made and not cleaned up."""
         return self._touched
 
+    @property
+    def _bills_without_nodes(self) -> bool:
+        """Tells whether a region that has no nodes still bills, for a gateway or shared files."""
+        return self._fleet.private or self._fleet.shared_storage != "none"
+
     def run(self) -> Inventory:
         stack, refreshed = self._stack, False
         stack.backend.records.prove()
@@ -128,8 +133,8 @@ class Launch:
 
         def prepare_to_wait(error: NoPlace, pause: float) -> None:
             left = deadline - time.monotonic()
-            if self._fleet.private or self._fleet.shared_storage != "none":
-                self._drop_refused_regions()  # their gateways and files would bill meanwhile
+            if self._bills_without_nodes:
+                self._drop_refused_regions()
             log.info("%s\nTrying again in %s; %s left.", error, duration(pause), duration(left))
 
         once = self._stay if stays else self._try_every_place
@@ -364,8 +369,7 @@ class Launch:
         """Leaves the stack as it was found: empty, or with what already stood."""
         stood = self._standing.placement
         if stood is None or not (self._standing.machines or self._standing.has_files):
-            is_free = not self._fleet.private and self._fleet.shared_storage == "none"
-            if is_free and self._leaves_it_to_the_run():
+            if not self._bills_without_nodes and self._leaves_it_to_the_run():
                 self._release_new_machines()
                 return
             with step("The launch did not succeed; removing what it had made"):
